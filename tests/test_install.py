@@ -25,7 +25,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("origin", [wheel, git_url])
-def test_harness_runs_in_an_empty_folder(tmp_path, origin):
+def test_harness_runs_in_an_empty_folder(tmp_path, monkeypatch, origin):
     environment, project = tmp_path / "environment", tmp_path / "project"
     project.mkdir()
     venv.create(environment)
@@ -37,7 +37,12 @@ def test_harness_runs_in_an_empty_folder(tmp_path, origin):
     if origin is git_url:
         packages = next(environment.glob("lib/*/site-packages"))
         (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     subprocess.run([environment / "bin/harness", "run", "--no-report"], cwd=project, check=True)
+    recompiled = environment.glob("lib/*/site-packages/harness/**/*-pytest-*.pyc")
+    names = {file.name.partition(".")[0] for file in recompiled}
+    assert "test_ping" in names, "the suites need pytest's assertions"
+    assert "planner" not in names, "nothing else does, and it is slow"
     passed = {check["id"].split("/")[1] for check in checks(project) if check["status"] == "passed"}
     assert {"driver", "compiler", "advisor"} <= passed
     # As in the README: the checkout's suites and the installed ones must not both be taken.

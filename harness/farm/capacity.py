@@ -30,12 +30,13 @@ def usable_boards(selection: Selection) -> dict[str, int]:
     except HarnessError:  # The checks will meet this too, and say so.
         return {}
     waits = selection.target == "board" or selection.options.wait
-    usable = Counter[str]()
+    usable: Counter[str] = Counter()
     for kind in selection.kinds:
         names = [board.name for board in selection.boards if board.kind == kind.name]
         request = request_for([names], "run", "")
         for board in queue.candidates(request, request.slots[0]):
-            usable.update([kind.name] * bool(waits or queue.admits(board, request)))
+            if waits or queue.admits(board, request):
+                usable[kind.name] += 1
     return usable
 
 

@@ -12,13 +12,13 @@ from harness.config.farm import Kind
 from harness.errors import AccessError, BoardBusy, HarnessError, LinkError
 from harness.farm.lease import BEAT, Lease, LeaseLost
 from harness.farm.notice import Notice
+from harness.farm.patience import RETRY, retried
 
 if TYPE_CHECKING:
     from harness.target.base import Target
 
 T = TypeVar("T")
 
-RETRY = 0.2
 LETTING_GO = 2 * BEAT
 """A holder whose lease was taken keeps the board's lock until its next heartbeat."""
 
@@ -68,17 +68,6 @@ class Connection:
     def _abort(self, reason: str) -> None:
         if target := self.target:
             target.abort(reason)
-
-
-def retried(call: Callable[[], T], seconds: float, may_pass: Callable[[HarnessError], bool]) -> T:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return call()
-        except HarnessError as error:
-            if time.monotonic() >= deadline or not may_pass(error):
-                raise
-        time.sleep(RETRY)
 
 
 def when_free(call: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from harness.database import DatabaseDown
 from harness.errors import FarmFault, UsageError
 from harness.farm import status
 from harness.farm.ledger import Ledger, storable, this_user
+from harness.farm.patience import retried
 from harness.farm.presence import SILENCE
 from harness.farm.queue import Purpose, Queue, Request, wanting
 
@@ -62,12 +63,7 @@ def request_for(
 
 def patiently(call: Callable[[], T], seconds: float = FENCE) -> T:
     """Sit out a restart of the database."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(DatabaseDown):
-            return call()
-        time.sleep(0.2)
-    return call()
+    return retried(call, seconds, lambda error: isinstance(error, DatabaseDown))
 
 
 def take(ledger: Ledger, request: Request, wait: float, say: Say = lambda _: None) -> Lease:

@@ -60,6 +60,7 @@ class Pool:
         self._troubles: Counter[str] = Counter()
         self._outage: tuple[float, str] = (0, "")
         self._waited_for: set[tuple[str, ...]] = set()
+        """Boards for which one check has waited in vain, so that the rest needn't."""
         self._bad_builds: dict[str, str] = {}
         if any(board.ssh for board in selection.boards):  # Load it while the database answers.
             threading.Thread(target=importlib.import_module, args=["harness.link.ssh"]).start()
@@ -95,7 +96,8 @@ class Pool:
             try:
                 self._take(need, self._usable(slots, avoid, deadline), deadline)
             except NoBoard:
-                self._waited_for.update([tuple(slots[0])] * bool(wait))
+                if wait:
+                    self._waited_for.add(tuple(slots[0]))
                 raise
         self._waited_for.discard(tuple(slots[0]))
 

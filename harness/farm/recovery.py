@@ -12,8 +12,9 @@ from harness.config.board import Board
 from harness.config.farm import Driver, Kind
 from harness.config.values import Command
 from harness.errors import AccessError, DeployError, FarmFault, HarnessError, LinkError, UsageError
-from harness.farm.connection import RETRY, Connection, retried
+from harness.farm.connection import Connection
 from harness.farm.lease import Say
+from harness.farm.patience import RETRY, retried
 from harness.farm.record import Record, Undo
 from harness.farm.switches import Switches
 from harness.npu.where import Where

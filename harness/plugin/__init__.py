@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -10,13 +11,28 @@ import pytest
 
 from harness.config.options import OPTIONS
 
-pytest_plugins = ["harness.plugin.garbage"]
+pytest_plugins = ["harness.plugin.startup"]
 
-PARTS = ("recording", "collection", "fixtures", "verifying", "targets")
+PARTS = (
+    "recording",
+    "outcomes",
+    "masking",
+    "performance",
+    "collection",
+    "preparing",
+    "fixtures",
+    "verifying",
+    "targets",
+    "attempts",
+    "jobs",
+    "workers",
+)
 MARKERS = (
     "needs(*features): skip on a target that lacks one of these features",
+    "boards(count or *kinds): the boards that `targets` gives, all granted together",
     "provokes_fault: run last, only where the board can be recovered, and check its health after",
     "full: part of a long matrix, run only when -m names it",
+    "soak: run only with --soak, and have that much longer",
     "applies(when): left out unless when(item) is true, or its suite or -m full is asked for",
     "prepare(work): call work(kind, params) before any board is taken, to fill a cache",
     "time_limit(seconds): this check's own time limit",
@@ -62,7 +78,7 @@ def pytest_configure(config: pytest.Config) -> None:
     session(config)
     _provide_ethosu_driver(config)
     for part in PARTS:
-        config.pluginmanager.import_plugin(f"harness.plugin.{part}")
+        config.pluginmanager.register(importlib.import_module(f"harness.plugin.{part}"))
 
 
 def _with_paths_joined(words: Sequence[str]) -> list[str]:

@@ -1,24 +1,17 @@
-"""Give each check its kinds and models, and compile those before any board is taken."""
+"""Give each check its kinds and models, and leave out those that weren't asked for."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Callable
-from concurrent import futures
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 from harness import driver
 from harness.config.folders import SUITES
-from harness.errors import HarnessError
-from harness.plugin.session import entry_of, kind_of, session
+from harness.plugin.session import asks_for_full, kind_of, session
 
 OPENERS = set(map(id, (driver, driver.Device, driver.open_device, driver.InferenceRunner)))
 LEFT_OUT = pytest.StashKey[int]()
-QUIET_SECONDS = 1
 PROOF = "board/test_deployed_driver.py", "test_the_driver_in_use_is_the_one_deployed"
 
 
@@ -58,16 +51,21 @@ def uses_arms_api(check: pytest.Function) -> bool:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if "full" not in config.option.markexpr:
+    collected = len(items)
+    if not session(config).options.soak:
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+    if not asks_for_full(config):
         named = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
         asked_for = [path for path in named if not SUITES.is_relative_to(path)]
-        kept = [item for item in items if _is_in_default_set(item, asked_for)]
-        config.stash[LEFT_OUT], items[:] = len(items) - len(kept), kept
+        items[:] = [item for item in items if _is_in_default_set(item, asked_for)]
+    config.stash[LEFT_OUT] = collected - len(items)
 
 
 def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
     left_out = config.stash.get(LEFT_OUT, 0)
-    return [f"{left_out} of them run only with -m full"] if left_out else []
+    return (
+        [f"{left_out} of them run only if asked for, as by -m full or --soak"] if left_out else []
+    )
 
 
 def _is_in_default_set(item: pytest.Item, asked_for: list[Path]) -> bool:
@@ -92,48 +90,3 @@ def driver_proofs(checks: list[pytest.Item]) -> list[pytest.Item]:
         if isinstance(item, pytest.Function) and item.originalname == PROOF[1]
         if kind_of(item) in kinds and item.nodeid not in present
     ]
-
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    work = [] if session.config.option.collectonly else _preparations(session.config, session.items)
-    pool = futures.ThreadPoolExecutor(os.cpu_count())
-    try:
-        jobs = [pool.submit(_try, each) for each in work]
-        if futures.wait(jobs, QUIET_SECONDS).not_done:
-            _show_progress(session.config, jobs)
-        futures.wait(jobs)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _preparations(config: pytest.Config, items: list[pytest.Item]) -> list[Callable[[], object]]:
-    run = session(config)
-    work: dict[object, Callable[[], object]] = {}
-    for item in items:
-        if not (isinstance(item, pytest.Function) and (kind := kind_of(item))):
-            continue
-        if (entry := entry_of(item)) and "model" in item.fixturenames:
-            work[entry, kind.name] = partial(run.models.prepare, entry, kind)
-        if run.selection.boards and run.selection.target != "emulator":
-            for mark in item.iter_markers("prepare"):
-                work[item, id(mark)] = partial(mark.kwargs["work"], kind, item.callspec.params)
-    return list(work.values())
-
-
-def _try(work: Callable[[], object]) -> None:
-    with contextlib.suppress(HarnessError):  # It comes again in the check that it belongs to.
-        work()
-
-
-def _show_progress(config: pytest.Config, jobs: list[futures.Future[None]]) -> None:
-    if os.environ.get("PYTEST_XDIST_WORKER", "gw0") != "gw0":
-        return
-    from rich.console import Console
-    from rich.progress import track
-
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        console = Console(stderr=True)
-        console.print("\nPreparing the models. What Vela compiles is kept for later runs.")
-        for _ in track(futures.as_completed(jobs), "", len(jobs), console=console, transient=True):
-            pass

@@ -9,7 +9,6 @@ import pytest
 
 from harness.config.folders import SUITES
 from harness.config.options import FARM_FILE
-from harness.plugin.scheduling import workers
 
 pytest_plugins = ["harness.plugin"]
 
@@ -38,7 +37,9 @@ def _own_tests(config: pytest.Config) -> list[str]:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     if getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput"):
-        config.option.numprocesses = workers(config)
+        from harness.plugin.workers import how_many
+
+        config.option.numprocesses = how_many(config)
     return (yield)
 
 

@@ -9,15 +9,13 @@ import pytest
 
 from harness.plugin import masking, outcomes
 from harness.plugin.allure_calls import AllureCalls, apply_decorators
+from harness.plugin.jobs import job_of
 from harness.plugin.run_record import CARRIER, RunRecord, folder_of
-from harness.plugin.scheduling import job_of
-from harness.plugin.session import entry_of, kind_of
+from harness.plugin.session import entry_of, is_first, kind_of
 from harness.results.check import Check
 from harness.results.folder import COLLECTED, Collected
 from harness.results.redaction import cleaned
 from harness.results.run import replace_file
-
-pytest_plugins = ["harness.plugin.performance"]
 
 CHECK = pytest.StashKey[Check]()
 LEFT_OUT = pytest.StashKey[list[Check]]()
@@ -44,8 +42,6 @@ def record(request: pytest.FixtureRequest) -> Check:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(outcomes)
-    config.pluginmanager.register(masking)
     if config.option.collectonly or config.option.showfixtures or config.option.setuponly:
         return
     config.pluginmanager.register(Gatherer(config))
@@ -66,8 +62,7 @@ class Gatherer:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """List what should run, so that a check that is lost can be missed."""
         groups = list(map(check_of, session.items)), self._left_out
-        first = getattr(session.config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if first and any(groups):  # A mistyped path shouldn't become the latest run.
+        if is_first(session.config) and any(groups):  # A mistyped path makes no run.
             collected = Collected(*(list(map(cleaned, checks)) for checks in groups))
             replace_file(folder_of(session.config) / COLLECTED, msgspec.json.encode(collected))
 

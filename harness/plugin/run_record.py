@@ -13,9 +13,8 @@ import pytest
 
 import harness
 from harness.config.selection import Selection
-from harness.errors import UsageError
 from harness.plugin import masking, outcomes
-from harness.plugin.session import session
+from harness.plugin.session import ending_the_run, session
 from harness.results import history, summary
 from harness.results.check import Category, Check
 from harness.results.folder import RunFolder, new_id
@@ -63,10 +62,8 @@ class RunRecord:
                 "python": platform.python_version(),
             },
         )
-        try:
+        with ending_the_run():
             return RunFolder.create(self._artifacts, run)
-        except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +42,32 @@ SESSION = pytest.StashKey[Session]()
 
 def session(config: pytest.Config) -> Session:
     if SESSION not in config.stash:
-        try:
+        with ending_the_run():
             config.stash[SESSION] = Session(config)
-        except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
     return config.stash[SESSION]
+
+
+@contextlib.contextmanager
+def ending_the_run() -> Iterator[None]:
+    """Have pytest report bad input as its own: one line, and exit code 4."""
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def asks_for_full(config: pytest.Config) -> bool:
+    return bool(re.search(r"(?<!not )\bfull\b", config.option.markexpr))
+
+
+def is_first(config: pytest.Config) -> bool:
+    """Whether this is the process to do what only one xdist worker should."""
+    return bool(getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0")
+
+
+def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
 
 
 def kind_of(item: pytest.Item) -> Kind | None:

@@ -18,25 +18,18 @@ from harness.config.reader import suggestion
 from harness.config.secrets import redact
 from harness.errors import FarmFault, Unsupported, UsageError
 from harness.farm.trial import Trial
-from harness.plugin import attempts, scheduling
 from harness.plugin.attempts import TRY
+from harness.plugin.jobs import board_of, job_of, kinds_of
 from harness.plugin.recording import check_of
-from harness.plugin.scheduling import board_of, job_of, kinds_of
-from harness.plugin.session import session
+from harness.plugin.session import session, uncaptured
 from harness.results.check import Attempt
+from harness.results.summary import NO_BOARDS
 
 if TYPE_CHECKING:
     from harness.farm.pool import Pool
     from harness.target.base import Target
 
 POOL = pytest.StashKey["Pool"]()
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    marker = "boards(count or *kinds): the boards that `targets` gives, all granted together"
-    config.addinivalue_line("markers", marker)
-    config.pluginmanager.register(attempts)
-    config.pluginmanager.register(scheduling)
 
 
 @pytest.fixture
@@ -87,7 +80,7 @@ def _boards(item: pytest.Item, kinds: tuple[Kind, ...]) -> list[Target]:
     if selection.target == "emulator":
         return []
     if selection.target == "auto" and not selection.boards:
-        check.fallback = "the farm has no boards of this kind"
+        check.fallback = NO_BOARDS
         return []
     from harness.farm.pool import Need
 
@@ -138,8 +131,7 @@ def _end_with(controller: int) -> None:
 
 
 def _say(config: pytest.Config, text: str) -> None:
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+    with uncaptured(config):
         print(f"\n{redact(text)}", file=sys.stderr, flush=True)
 
 

@@ -133,3 +133,21 @@ def test_marked_work_is_done_before_any_check_only_if_boards_may_be_taken(run, t
     )
     assert run("test_own.py", "-n0").returncode == 0
     assert run("test_own.py", "-n0", "--target=emulator").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("expression", "ran"),
+    [("", {"plain"}), ("not careful", {"plain"}), ("full", {"long"}), ("not full", {"plain"})],
+)
+def test_long_checks_run_only_if_asked_for(run, tmp_path, expression, ran):
+    (tmp_path / "test_own.py").write_text(
+        "import pytest\n"
+        "def test_plain(): pass\n"
+        "@pytest.mark.full\n"
+        "def test_long(): pass\n"
+        "@pytest.mark.soak\n"
+        "def test_soak(): pass\n"
+    )
+    result = run("test_own.py", "-m", expression)
+    assert {check["id"].rpartition("_")[2] for check in checks(tmp_path)} == ran
+    assert expression or "3 items\n2 of them run only if asked for" in result.stdout
