@@ -18,6 +18,15 @@ def failure(action: str, path: str, error: OSError) -> DeployError:
     return DeployError(f"can't {action} {path}: {error.strerror}")
 
 
+def text_of(*path: str) -> str:
+    """What a small file of the system says. Empty if it can't be read."""
+    try:
+        with open(os.path.join(*path), errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
 def remove(path: str) -> None:
     """A file, or a folder with all that is in it. It may be gone already."""
     if os.path.isdir(path) and not os.path.islink(path):

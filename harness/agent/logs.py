@@ -6,6 +6,7 @@ import os
 
 LONGEST_RECORD = 8192
 MOST_BYTES = 1 << 20
+CURE = ". Log in as root, or set kernel.dmesg_restrict to 0"
 
 
 class KernelLog:
@@ -20,7 +21,8 @@ class KernelLog:
             os.lseek(self._source, 0, os.SEEK_END)
         except OSError as error:
             self._source = None
-            self._absence = f"(not logged: can't read /dev/kmsg: {error.strerror})\n"
+            cure = CURE if isinstance(error, PermissionError) else ""
+            self._absence = f"(not logged: can't read /dev/kmsg: {error.strerror}{cure})\n"
 
     def take(self) -> str:
         """The new lines, as dmesg shows them."""
@@ -31,7 +33,7 @@ class KernelLog:
             try:
                 record = os.read(self._source, LONGEST_RECORD)
             except BrokenPipeError:
-                record = b"(the kernel overwrote some lines before they were read)\n"
+                record = b"(not logged: the kernel overwrote some lines before they were read)\n"
             except BlockingIOError:
                 break
             if not record:

@@ -7,7 +7,7 @@ import sys
 import zlib
 
 from harness.agent.cache import Cache
-from harness.agent.files import SECOND, Files
+from harness.agent.files import SECOND, Files, text_of
 from harness.agent.lock import BoardLock
 from harness.agent.logs import KernelLog
 from harness.agent.programs import Programs
@@ -41,7 +41,7 @@ class Agent:
         self.lock.take(root, holder)
         self.kernel_log.open(root)
         self.cache.limit = cache_bytes
-        boot_id = _text_of(os.path.join(root, BOOT_ID))
+        boot_id = text_of(root, BOOT_ID)
         this_boot = zlib.crc32(boot_id.encode() if boot_id else os.urandom(4))
         self.files.seal = 1 + this_boot % (SECOND - 1)
         self.calls.update(
@@ -65,7 +65,7 @@ class Agent:
             logs=lambda: (self.kernel_log.take(), self.workers.take_output()),
         )
         return {
-            "boot_id": boot_id,
+            "boot_id": boot_id or None,
             "kernel": os.uname().release,
             "cache": self.cache.folder,
             "python": sys.executable,
@@ -77,14 +77,6 @@ class Agent:
         self.programs.end_all()
         self.files.discard_all()
         self.lock.release()
-
-
-def _text_of(path: str) -> str | None:
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return None
 
 
 def serve(cache: str, port: Port, silence: float, compress: float) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any, Callable, Mapping
 
+from harness.agent.files import text_of
 from harness.npu.interfaces import Device, Npu, Span
 from harness.wire.calls import Server
 from harness.wire.messages import Channel
@@ -17,7 +18,7 @@ TAKE_DATA = ("load", "load_buffer", "write")
 
 class Worker:
     def __init__(self) -> None:
-        self.calls: dict[str, Callable[..., object]] = {"open": self.open, "loaded": loaded}
+        self.calls: dict[str, Callable[..., object]] = {"open": self.open}
 
     def open(self, root: str, node: str | None, abi: str | None, timeout: float) -> bool:
         """Make the NPU's methods callable. True if it is a Device, and False if an Npu."""
@@ -27,6 +28,7 @@ class Worker:
         for name in METHODS.intersection(dir(npu)):
             method = getattr(npu, name)
             self.calls[name] = _from_cache(method) if name in TAKE_DATA else method
+        self.calls.update(loaded=loaded, memory=lambda: memory(root))
         if "prepare" in self.calls:
             self.calls["prepare"] = lambda *args: _prepare(npu, *args)
         return "traits" in self.calls
@@ -38,6 +40,23 @@ def loaded() -> list[str]:
         mapped = {line[line.index("/") :].rstrip("\n") for line in maps if " /" in line}
     modules = {getattr(module, "__file__", None) for module in list(sys.modules.values())}
     return sorted(mapped | {path for path in modules if path})
+
+
+def memory(root: str) -> dict[str, int]:
+    """The bytes in use, by what holds them. A virtual board has no kernel of its own to ask."""
+    status, kernel = text_of("/proc/self/status"), text_of(root, "proc/meminfo")
+    used = {
+        "the driver process's heap": _sum_of(status, "RssAnon", "VmSwap"),
+        "the driver process's mappings": _sum_of(status, "VmSize"),
+        "the kernel's memory": _sum_of(kernel, "SUnreclaim", "VmallocUsed"),
+    }
+    return {holder: size for holder, size in used.items() if size}
+
+
+def _sum_of(table: str, *names: str) -> int:
+    """Of lines such as "VmSize:  1234 kB", in bytes."""
+    rows = (line.partition(":") for line in table.splitlines())
+    return sum(1024 * int(value.split()[0]) for name, _, value in rows if name in names)
 
 
 def _content(data: bytes | str) -> bytes:

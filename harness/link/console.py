@@ -10,10 +10,10 @@ from harness.config.board import Serial
 from harness.config.farm import Timeouts
 from harness.errors import AccessError, ConfigError, LinkError
 from harness.link.line import Line
+from harness.link.transcript import plain
 from harness.wire import frames
 from harness.wire.reliable import BITS_PER_BYTE
 
-ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[()]?.)|[\r\0]")
 KERNEL_LINE = re.compile(r"\[ *\d+\.\d+\] .*\n")
 LOGIN = re.compile(r"(?<!Last )login: *\Z")
 PASSWORD = re.compile(r"password[^:\n]*: *\Z", re.IGNORECASE)
@@ -32,11 +32,6 @@ PAUSES = (0.1, 0.2, 0.4, 2.5)
 """After each poke. The last outlasts the wait of an upload whose host died."""
 MOST_LOGINS = 3
 KEPT_BYTES = 1 << 16
-
-
-def plain(data: bytes) -> str:
-    """Text without a terminal's colours and modes."""
-    return ESCAPES.sub("", data.decode(errors="replace"))
 
 
 def has_frame(data: bytes) -> bool:

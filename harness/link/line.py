@@ -25,6 +25,7 @@ T = TypeVar("T")
 REOPEN_SECONDS = 0.1
 STUCK_SECONDS = 2
 CONTROL_FLAGS = 2
+SYSTEM_ERRORS = (OSError, termios.error)
 SERVER = re.compile(r"(socket|rfc2217)://[^/?]+:\d+/?(\?.*)?")
 
 
@@ -38,6 +39,10 @@ class Line(Port):
         self._closed = False
         # So that a descriptor isn't closed, and its number reused, under a thread that is using it.
         self._reading, self._writing = threading.Lock(), threading.Lock()
+
+    @property
+    def is_gone(self) -> bool:
+        return not self._port
 
     def read(self) -> bytes | None:
         data = self._use(self._reading, _read)
@@ -61,7 +66,7 @@ class Line(Port):
             with lock:
                 port = self._port
                 return action(port) if port else None
-        except (OSError, termios.error):
+        except SYSTEM_ERRORS:
             self._drop(port)
             return None
 
@@ -92,7 +97,7 @@ def _open(name: str, baud: int) -> serial.Serial:
         port = serial.serial_for_url(name, baud, timeout=TICK, exclusive=True)
     except (ValueError, OverflowError) as error:
         raise ConfigError(f"can't use the serial port {name}: {error}") from None
-    except (OSError, termios.error) as error:
+    except SYSTEM_ERRORS as error:
         raise _explained(name, error) from None
     if name.startswith("socket://"):
         with socket.socket(fileno=os.dup(port.fileno())) as connection:
@@ -108,12 +113,16 @@ def _open(name: str, baud: int) -> serial.Serial:
 
 
 def _explained(name: str, error: Exception) -> HarnessError:
-    number = getattr(error, "errno", None)
+    """pyserial wraps the system's error, and mostly drops its number."""
+    cause = error.__context__ if isinstance(error.__context__, SYSTEM_ERRORS) else error
+    number, reason = cause.args if len(cause.args) == 2 else (None, cause)
+    if number == errno.ENOTTY:
+        return ConfigError(f"{name} is not a serial port")
     if number in (errno.EAGAIN, errno.EBUSY):
         return BoardBusy(f"another program has {name} open")
     if number in (errno.EACCES, errno.EPERM):
         return AccessError(f"you may not open {name}. Join its group, which is often dialout.")
-    return LinkError(f"can't open {name}: {os.strerror(number) if number else error}")
+    return LinkError(f"can't open {name}: {reason}")
 
 
 def _read(port: serial.Serial) -> bytes:

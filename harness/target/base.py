@@ -23,6 +23,8 @@ class Logs(NamedTuple):
     """By source, such as "console" or "kernel"."""
     faults: tuple[str, ...] = ()
     """The lines among them that tell of an NPU fault, an oops or a hard fault."""
+    gaps: tuple[str, ...] = ()
+    """Why such a line may have been missed."""
 
 
 class Target(ABC):
@@ -79,6 +81,10 @@ class Target(ABC):
     def take_logs(self) -> Logs:
         """What was logged since the last call. Gives what it has even if the board is dead."""
         return Logs({})
+
+    def memory(self) -> dict[str, int]:
+        """The bytes in use on the board, by what holds them, where it can tell."""
+        return {}
 
     def check_health(self) -> None:
         """Raise unless the NPU answers."""

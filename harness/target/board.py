@@ -7,25 +7,22 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from subprocess import CompletedProcess
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from harness.config.board import Board
 from harness.config.farm import Driver, Kind
 from harness.config.secrets import redact
 from harness.errors import DeployError, FarmFault, Hang, HarnessError, LinkError, UsageError
-from harness.link.base import Link
+from harness.link.opening import open_link
 from harness.npu.interfaces import Device
 from harness.target.base import Logs, Target
 from harness.target.build import Build
-from harness.target.faults import FaultFinder
+from harness.target.logbook import Logbook
 from harness.target.remote import Worker, open_device
 from harness.target.startup import start_agent
 from harness.target.transfer import Transfer
 from harness.wire import RUN_SECONDS
 from harness.wire.calls import FAST_LINK, SLOW_LINK, Client
-
-if TYPE_CHECKING:
-    from harness.link.transcript import Transcript
 
 IN_FOLDER = ("/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh")
 
@@ -33,47 +30,56 @@ IN_FOLDER = ("/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh")
 def connect(board: Board, kind: Kind, holder: str) -> Target:
     """Take a board, over SSH if it has that. `holder` is shown to others who then try."""
     if kind.firmware or kind.launch:
-        from harness.target import microcontroller
+        from harness.target.microcontroller import Microcontroller
 
-        return microcontroller.connect(board, kind)
-    target = BoardTarget(board, kind)
+        target: Microcontroller | BoardTarget = Microcontroller(board, kind)
+    else:
+        target = BoardTarget(board, kind, holder)
     try:
-        with _named(board.name):
-            target.open(holder)
+        target.open()
     except BaseException:
         target.close()
         raise
     return target
 
 
+class OpenNpu(NamedTuple):
+    worker: Worker
+    device: Device
+
+
 class BoardTarget(Target):
-    def __init__(self, board: Board, kind: Kind) -> None:
+    def __init__(self, board: Board, kind: Kind, holder: str) -> None:
         super().__init__(board.name, kind, "virtual" if board.virtual else "board")
-        self.board = board
+        self.board, self._holder = board, holder
         self.build: Build | None = None
         self._stack = contextlib.ExitStack()
-        self._consoles: dict[str, Transcript] = {}
-        self._faults = FaultFinder()
-        self._opened: tuple[Worker, Device] | None = None
+        self._logbook = Logbook(board.name, spare=["console"])  # It repeats the kernel's log.
+        self._opened: OpenNpu | None = None
 
-    def open(self, holder: str) -> None:
-        link = self._open_link()
+    def open(self) -> None:
+        with _named(self.name):
+            self._take_board()
+        self._stack.callback(self._logbook.close)
+        main = {"console": self.board.serial} if self.board.ssh and self.board.serial else {}
+        for name, console in (main | self.board.consoles).items():
+            self._logbook.listen(name, console)
+
+    def _take_board(self) -> None:
+        link = open_link(self.board, self.kind.timeouts, self._logbook.transcript("console"))
         self._stack.callback(link.close)
         channel = start_agent(link, self.board, self.kind)
         self._client = Client(channel, self.name, SLOW_LINK if link.slow else FAST_LINK)
         self._stack.callback(self._client.close)
         cache_bytes = int(self.board.cache_mb * 1e6)
-        self._facts = self._client.call("hello", self.board.root, holder, cache_bytes)
+        self._facts = self._client.call("hello", self.board.root, self._holder, cache_bytes)
         # Waiting for this means that the lock is free by the time that `close` returns.
         self._stack.callback(lambda: self._client.begin("bye").wait(self.kind.timeouts.silence))
         self.transfer = Transfer(self._client, self._facts["cache"], link.slow)
-        self._listen()
 
     @property
     def device(self) -> Device:
-        if not self._opened or self._opened[0].lost:
-            self._opened = self._open_device()
-        return self._opened[1]
+        return self._npu().device
 
     @property
     def dirty(self) -> bool:
@@ -137,19 +143,19 @@ class BoardTarget(Target):
     def loaded_files(self) -> list[str]:
         """The libraries and modules in the process that holds the NPU."""
         self.device.ping()
-        assert self._opened
-        return list(self._opened[0].ask("loaded"))
+        return list(self._npu().worker.ask("loaded"))
+
+    def memory(self) -> dict[str, int]:
+        return dict(self._npu().worker.ask("memory"))
 
     def take_logs(self) -> Logs:
-        kernel = printed = None
+        kernel = printed = ""
         with contextlib.suppress(LinkError, FarmFault):
             kernel, printed = self._client.call("logs")
-        alive = not self._client.error
-        consoles = {name: console.take(alive) for name, console in self._consoles.items()}
-        sources = {"kernel": kernel} | consoles
-        texts = {name: redact(text) for name, text in sources.items() if text}
-        faults = self._faults.find(texts)
-        return Logs(texts | ({"driver": redact(printed)} if printed else {}), faults)
+        logs = self._logbook.take({"kernel": kernel}, whole_lines=not self._client.error)
+        if printed:  # The driver's libraries may print anything, so it isn't searched for faults.
+            logs.texts["driver"] = redact(printed)
+        return logs
 
     def deploy(self, driver: Driver) -> None:
         build = Build(driver.files)
@@ -205,40 +211,21 @@ class BoardTarget(Target):
     def close(self) -> None:
         self._stack.close()
 
-    def _open_link(self) -> Link:
-        if self.board.ssh:
-            from harness.link.ssh import SshLink
-
-            return SshLink(self.name, self.board.ssh, self.kind.timeouts)
-        if not self.board.serial:
-            raise UsageError('it has neither "ssh" nor "serial"')
-        from harness.link.serial import SerialLink
-        from harness.link.transcript import Transcript
-
-        self._consoles["console"] = Transcript()
-        return SerialLink(self.board.serial, self.kind.timeouts, self._consoles["console"])
-
-    def _listen(self) -> None:
-        """Log the consoles that don't carry the link."""
-        main = {"console": self.board.serial} if self.board.ssh and self.board.serial else {}
-        for name, settings in (main | self.board.consoles).items():
-            from harness.link.transcript import Listener, Transcript
-
-            self._consoles[name] = Transcript()
-            self._stack.callback(Listener(settings, self._consoles[name]).close)
-
-    def _open_device(self) -> tuple[Worker, Device]:
-        worker = Worker(self._client, self.transfer, self.kind.timeouts.inference)
-        try:
-            with _named(self.name):
-                return worker, open_device(worker, self.board, self.kind)
-        except HarnessError:
-            worker.stop()
-            raise
+    def _npu(self) -> OpenNpu:
+        """In a new process, if the last one was lost."""
+        if not self._opened or self._opened.worker.lost:
+            worker = Worker(self._client, self.transfer, self.kind.timeouts.inference)
+            try:
+                with _named(self.name):
+                    self._opened = OpenNpu(worker, open_device(worker, self.board, self.kind))
+            except HarnessError:
+                worker.stop()
+                raise
+        return self._opened
 
     def _close_device(self) -> None:
         if self._opened:
-            self._opened[0].stop()
+            self._opened.worker.stop()
             self._opened = None
 
     def _use(self, build: Build | None, folder: str | None) -> None:

@@ -16,15 +16,19 @@ def file_digest(path: Path) -> str:
     try:
         found = path.stat()
         if found.st_size < SMALLEST_REMEMBERED or time.time() - found.st_ctime < SETTLED_SECONDS:
-            return _read(path)
+            return read_digest(path)
         # Any write moves a file's ctime, which no program can set back.
         version = path.absolute(), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-        note = cached("digests", version, lambda to: (to / "sha256").write_text(_read(path)))
+        note = cached("digests", version, lambda to: (to / "sha256").write_text(read_digest(path)))
         return (note / "sha256").read_text()
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
 
 
-def _read(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def read_digest(path: Path) -> str:
+    """Trusts no time stamp."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None

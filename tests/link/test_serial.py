@@ -11,9 +11,9 @@ import pytest
 from harness.config.board import Serial
 from harness.config.secrets import Secret
 from harness.errors import AccessError, BoardBusy, ConfigError, LinkError
-from harness.link import serial
 from harness.link.console import Console
 from harness.link.line import Line
+from harness.link.opening import open_link
 from harness.link.transcript import Transcript
 from harness.wire import frames
 from tests.boards import closed_port, rig, until
@@ -198,7 +198,7 @@ def test_a_script_runs_whole_or_not_at_all_whichever_character_is_lost(monkeypat
 
     monkeypatch.setattr(Line, "write", lossy)
     with rig("serial") as board:
-        link = serial.SerialLink(board.board.serial, board.kind.timeouts, Transcript())
+        link = open_link(board.board, board.kind.timeouts)
         with contextlib.closing(link):
             for place in (0, 2, 10, 11, 20):
                 losses.append(place)
@@ -210,3 +210,12 @@ def test_a_script_runs_whole_or_not_at_all_whichever_character_is_lost(monkeypat
 def test_a_mistyped_console_server_is_no_fault_of_the_board(port):
     with pytest.raises(ConfigError, match="not of the form"):
         Line(Serial(port))
+
+
+def test_a_port_that_does_not_open_says_why_once(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=r"file is not a serial port$"):
+        Line(Serial(str(tmp_path / "file")))
+    for server in (f"{kind}://127.0.0.1:{closed_port()}" for kind in ("socket", "rfc2217")):
+        with pytest.raises(LinkError, match=f"^can't open {server}: Connection refused$"):
+            Line(Serial(server))

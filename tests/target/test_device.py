@@ -44,3 +44,14 @@ def test_a_node_that_never_opens_is_a_hang_and_the_link_stays_up(board):
         with pytest.raises(Hang, match="ssh-1: "):
             target.check_health()
         assert target.run(["true"]).returncode == 0
+
+
+def test_memory_counts_the_drivers_buffers_and_only_the_boards_own_kernel(board):
+    with board.connect() as target:
+        before = target.memory()
+        assert list(before) == ["the driver process's heap", "the driver process's mappings"]
+        target.device.create_buffer(300 << 20)
+        (board.root / "proc/meminfo").write_text("Slab: 9 kB\nSUnreclaim:  3 kB\nVmallocUsed: 4 kB")
+        _, mappings, kernel = target.memory().values()
+    assert mappings - before["the driver process's mappings"] >= 300 << 20
+    assert kernel == 7 * 1024

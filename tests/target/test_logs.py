@@ -6,7 +6,9 @@ from harness.agent.logs import KernelLog
 from harness.config.board import Serial
 from harness.config.secrets import hide
 from harness.errors import LinkError
+from harness.link.transcript import KEPT_BYTES
 from harness.target.faults import FaultFinder
+from harness.target.logbook import Logbook
 from tests.boards import rig, until
 
 
@@ -56,12 +58,12 @@ def test_a_fault_that_the_console_repeats_late_is_not_the_next_checks():
 def test_each_slice_has_what_was_logged_since_the_last(board):
     board.log("Internal error: Oops from before this lease")
     with board.connect() as target:
-        assert target.take_logs() == ({}, ())
+        assert target.take_logs() == ({}, (), ())
         hide("a-secret-token")
         board.log("ethosu: Error IRQ - 4 a-secret-token")
         line = "[    1.500000] ethosu: Error IRQ - 4 ***"
-        assert target.take_logs() == ({"kernel": line + "\n"}, (line,))
-        assert target.take_logs() == ({}, ())
+        assert target.take_logs() == ({"kernel": line + "\n"}, (line,), ())
+        assert target.take_logs() == ({}, (), ())
 
 
 @pytest.mark.parametrize("link", ["serial", "both"])
@@ -83,3 +85,35 @@ def test_further_consoles_are_logged_and_a_missing_one_says_so(board, tmp_path):
         assert until(lambda: target.take_logs().faults) == ("E: NPU inference timed out.",)
     os.close(firmware)
     os.close(port)
+
+
+def test_each_check_hears_of_the_logs_that_cannot_be_read(board, tmp_path):
+    (board.root / "dev/kmsg").unlink()
+    missing = Serial(str(tmp_path / "unplugged"))
+    board.change(serial=missing, consoles={"m33": missing})
+    unseen, reason = "log of ssh-1 would go unseen", "No such file or directory"
+    with board.connect() as target:
+        for _ in range(2):
+            assert target.take_logs().gaps == (
+                f"a fault in the kernel {unseen}: can't read /dev/kmsg: {reason}",
+                f"a fault in the m33 {unseen}: can't open {missing.port}: {reason}",
+            )
+
+
+def test_a_console_leaves_a_gap_for_as_long_as_it_is_unplugged(board):
+    with rig("serial") as other:
+        board.change(consoles={"m33": other.board.serial})
+        with board.connect() as target:
+            assert not target.take_logs().gaps
+            other.virtual.inject("unplugged")
+            assert "was unplugged" in until(lambda: target.take_logs().gaps)[0]
+            other.virtual.clear()
+            assert target.take_logs().gaps
+            until(lambda: not target.take_logs().gaps)
+
+
+def test_a_console_that_says_too_much_to_keep_leaves_a_gap():
+    logbook = Logbook("mcu")
+    logbook.transcript("console").add(b"HardFault\n" + b"chatter\n" * (KEPT_BYTES // 8))
+    assert "only the end was kept" in logbook.take({}, whole_lines=True).gaps[0]
+    assert logbook.take({}, whole_lines=True) == ({}, (), ())

@@ -10,6 +10,7 @@ import queue
 import threading
 from typing import TYPE_CHECKING
 
+from harness.agent.files import text_of
 from harness.agent.kernel import abis, binding, drm
 from harness.agent.kernel.device import UNTOUCHED, KernelDevice
 from harness.agent.kernel.structs import Refused
@@ -43,8 +44,8 @@ def open_npu(
 
 def detect(fd: int, root: str) -> abis.Abi:
     """Ask what is safest first. A probe that a kernel doesn't know leaves a line in its log."""
-    on_nxp = abis.NXP_SOC in _text(root, abis.DEVICE_TREE)
-    version = _text(root, abis.MODULE_VERSION).partition(".")[0]
+    on_nxp = abis.NXP_SOC in text_of(root, abis.DEVICE_TREE)
+    version = text_of(root, abis.MODULE_VERSION).partition(".")[0]
     major = int(version) if version.isdigit() else None
     if major is None and not on_nxp:
         major = _major_version(fd)
@@ -130,12 +131,12 @@ def _open(path: str, timeout: float) -> int:
 
 def _check_processor(root: str, booted: bool) -> None:
     """NXP's node opens even if its Cortex-M33 isn't ours, and the next request then crashes."""
-    if abis.NXP_SOC not in _text(root, abis.DEVICE_TREE):
+    if abis.NXP_SOC not in text_of(root, abis.DEVICE_TREE):
         return
     for folder in _entries(root, abis.REMOTE_PROCESSORS):
-        if _text(folder, "name") != abis.NXP_PROCESSOR:
+        if text_of(folder, "name") != abis.NXP_PROCESSOR:
             continue
-        state, firmware = _text(folder, "state"), _text(folder, "firmware")
+        state, firmware = text_of(folder, "state"), text_of(folder, "firmware")
         if state != "offline" and "ethosu" not in firmware:
             raise DriverError(f"the NPU needs the Cortex-M33, which is {state} with {firmware}")
         if booted and state != "running":
@@ -154,11 +155,3 @@ def _entries(root: str, folder: str) -> list[str]:
         return sorted(entry.path for entry in os.scandir(os.path.join(root, folder)))
     except OSError:
         return []
-
-
-def _text(folder: str, name: str) -> str:
-    try:
-        with open(os.path.join(folder, name), errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""

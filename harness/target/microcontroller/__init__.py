@@ -10,29 +10,18 @@ from harness.config.values import Command
 from harness.errors import FarmFault, HarnessError, LinkError, Unsupported, UsageError
 from harness.link.line import Line
 from harness.link.stub import Stub
-from harness.link.transcript import Listener, Transcript
 from harness.npu.interfaces import Device
 from harness.npu.where import Place
 from harness.runtime.device import NpuDevice, npu_traits
 from harness.target.base import Logs, Target
-from harness.target.faults import FaultFinder
 from harness.target.host import CommandFailed, run_on_host
+from harness.target.logbook import Logbook
 from harness.target.microcontroller.image import Image
 from harness.target.microcontroller.npu import StubNpu
 from harness.target.microcontroller.simulator import Simulator, free_port
 
 FLASH_SECONDS = 600
 PLACEHOLDER = re.compile(r"(?<!\$)\{(image|probe|port)\}")
-
-
-def connect(board: Board, kind: Kind) -> Target:
-    target = Microcontroller(board, kind)
-    try:
-        target.open()
-    except BaseException:
-        target.close()
-        raise
-    return target
 
 
 class Microcontroller(Target):
@@ -46,15 +35,15 @@ class Microcontroller(Target):
         self._build = _image_of(kind.driver) if kind.driver.files else None
         self._running: Image | None = None
         self._simulator: Simulator | None = None
-        self._logs = {name: Transcript() for name in ("console", "simulator", *board.consoles)}
-        self._faults = FaultFinder()
-        self._listeners, self._link = contextlib.ExitStack(), contextlib.ExitStack()
+        self._logbook = Logbook(board.name)
+        self._console = self._logbook.transcript("console")
+        self._link = contextlib.ExitStack()
         self._device: Device | None = None
         self._aborted: FarmFault | None = None
 
     def open(self) -> None:
-        for name, settings in self._board.consoles.items():
-            self._listeners.callback(Listener(settings, self._logs[name]).close)
+        for name, console in self._board.consoles.items():
+            self._logbook.listen(name, console)
         if self.kind.launch:
             self._start(self._stock)
             return
@@ -93,16 +82,14 @@ class Microcontroller(Target):
     def take_logs(self) -> Logs:
         with contextlib.suppress(HarnessError):
             self._stub.identify()  # All that was printed before comes ahead of the answer.
-        taken = {name: redact(log.take(whole_lines=False)) for name, log in self._logs.items()}
-        texts = {name: text for name, text in taken.items() if text}
-        return Logs(texts, self._faults.find(texts))
+        return self._logbook.take({}, whole_lines=False)
 
     def deploy(self, driver: Driver) -> None:
         self._build = _image_of(driver)
         if self._build.is_running(self._stub):
             self._running = self._build
             return
-        self._logs["console"].take(whole_lines=False)  # The old image's words.
+        self._console.take(whole_lines=False)  # The old image's words.
         try:
             self._start(self._build)
         except LinkError as error:  # It is on the board. The health check decides who is to blame.
@@ -125,7 +112,7 @@ class Microcontroller(Target):
 
     def close(self) -> None:
         self._link.close()
-        self._listeners.close()
+        self._logbook.close()
 
     @property
     def _can_flash(self) -> bool:
@@ -147,7 +134,7 @@ class Microcontroller(Target):
         else:
             self._flash(image)
         if not self._stub.greet(self.kind.timeouts.boot):
-            said = redact(self._logs["console"].take(whole_lines=False)).strip()[-300:]
+            said = redact(self._console.take(whole_lines=False)).strip()[-300:]
             raise LinkError(f"{self.name}: the stub doesn't answer. {said}".strip())
         self._boot_id = self._stub.identify(image.mark if image else 0).boot_id
         if image and not image.is_running(self._stub):
@@ -159,7 +146,7 @@ class Microcontroller(Target):
 
     def _launch(self, command: Command) -> None:
         self._link.close()
-        self._simulator = Simulator(command, self._logs["simulator"])
+        self._simulator = Simulator(command, self._logbook.transcript("simulator"))
         self._link.callback(self._simulator.close)
         self._open_line(Serial(self._simulator.uart(self.kind.timeouts.boot)))
 
@@ -190,7 +177,7 @@ class Microcontroller(Target):
         settings = settings or self._board.serial
         assert settings
         line = self._line = self._link.enter_context(contextlib.closing(Line(settings)))
-        self._stub = Stub(line, settings.baud, self.kind.timeouts.silence, self._logs["console"])
+        self._stub = Stub(line, settings.baud, self.kind.timeouts.silence, self._console)
         self._link.callback(self._stub.close)
 
     def _filled(self, command: Command, image: Image | None) -> Command:

@@ -1,0 +1,20 @@
+"""The best way to a board's shell. Only that way's library is imported."""
+
+from harness.config.board import Board
+from harness.config.farm import Timeouts
+from harness.errors import UsageError
+from harness.link.base import Link
+from harness.link.transcript import Transcript
+
+
+def open_link(board: Board, timeouts: Timeouts, console: Transcript | None = None) -> Link:
+    """Over SSH if the board has that. `console` gets what a serial link hears beside the agent."""
+    if board.ssh:
+        from harness.link.ssh import SshLink
+
+        return SshLink(board.name, board.ssh, timeouts)
+    if not board.serial:
+        raise UsageError('it has neither "ssh" nor "serial"')
+    from harness.link.serial import SerialLink
+
+    return SerialLink(board.serial, timeouts, console or Transcript())
