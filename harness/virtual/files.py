@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from harness.agent.kernel.structs import Request
 from harness.npu.accelerators import Accelerator
+from harness.virtual.processes import memory_file
 from harness.virtual.seccomp import Call
 
 Handler = Callable[[Call, SimpleNamespace], "File | dict[str, object] | None"]
@@ -53,7 +54,7 @@ class File:
             for end in ends:
                 os.close(end)
         else:
-            self.fd = os.memfd_create(f"ethosu-{type(self).__name__.lower()}")
+            self.fd = memory_file(f"ethosu-{type(self).__name__.lower()}")
             os.ftruncate(self.fd, size)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

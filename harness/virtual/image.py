@@ -63,10 +63,6 @@ def write_tools(folder: Path, shell: str, python: str | None) -> str:
     return str(folder)
 
 
-def shell_of(spec: Spec) -> Path:
-    return spec.place.parent / "bin" / ("bash" if spec.shell == "bash" else "sh")
-
-
 def write_root(spec: Spec) -> None:
     for folder in FOLDERS:
         (spec.root / folder).mkdir(0o700, parents=True)
@@ -74,7 +70,7 @@ def write_root(spec: Spec) -> None:
     switch_word = shlex.join(switch_command(spec.folder))
     exports = shlex.join(f"{name}={value}" for name, value in spec.environment().items())
     (spec.home / ".profile").write_text(f"export {exports}\n")  # The host's /etc/profile ran first.
-    shell = shlex.quote(str(shell_of(spec)))
+    shell = shlex.quote(str(spec.shell_program))
     prompt = (COLOURED_PROMPT if spec.shell == "bash" else PLAIN_PROMPT).format(name=spec.name)
     options = "--norc -i" if spec.shell == "bash" else "-i"
     scripts = {
@@ -87,12 +83,12 @@ def write_root(spec: Spec) -> None:
         "dmesg": DMESG,
         "hostname": f"echo {spec.name}",
         "virtual-board": f'exec {switch_word} "$@"',
-        "login-shell": f'export {exports}; cd; [ $# = 0 ] || exec {shell} "$@"\n'
+        spec.login_shell.name: f'export {exports}; cd; [ $# = 0 ] || exec {shell} "$@"\n'
         f"PS1={shlex.quote(prompt)} exec {shell} {options}",
         "getty": GETTY.format(
             name=spec.name,
             password=shlex.quote(spec.password or ""),
-            shell=shlex.quote(str(spec.root / "bin/login-shell")),
+            shell=shlex.quote(str(spec.login_shell)),
         ),
     }
     for name, text in scripts.items():

@@ -103,16 +103,8 @@ class LinuxMachine(Machine):
             self._spawn(self._server, connection.fileno())
 
     def _spawn(self, command: Sequence[str], stream: int) -> int:
-        spawned = self._init.submit(
-            os.posix_spawn,
-            command[0],
-            list(command),
-            self._spec.environment(),
-            file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number in (0, 1)],
-            setsid=True,
-            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-        )
-        return spawned.result()
+        environment = self._spec.environment()
+        return self._init.submit(processes.start_session, command, environment, stream).result()
 
 
 def _servers() -> list[int]:

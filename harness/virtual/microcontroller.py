@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-import os
 import socket
 import subprocess
 import threading
@@ -15,6 +14,7 @@ from harness.config.cache import cached, code_digest
 from harness.errors import NpuFault, UsageError
 from harness.npu.accelerators import Accelerator
 from harness.virtual.image import find_program
+from harness.virtual.processes import memory_file
 from harness.virtual.streams import StreamRunner
 
 STUB = Path(agent.__file__).parent / "stub"
@@ -72,7 +72,7 @@ class Core:
         self._accelerator, self._faults, self._on_inference = accelerator, faults, on_inference
         self._runner = StreamRunner(accelerator, faults)
         doorbell, far_end = socket.socketpair()
-        with far_end, open(os.memfd_create("ddr"), "r+b") as ddr:
+        with far_end, open(memory_file("ddr"), "r+b") as ddr:
             ddr.truncate(DDR_BYTES)
             self._ddr = mmap.mmap(ddr.fileno(), DDR_BYTES)
             self._mailbox = Mailbox.from_buffer(self._ddr)

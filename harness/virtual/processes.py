@@ -14,6 +14,7 @@ from harness.errors import UsageError
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -26,6 +27,27 @@ def checked(result: int) -> int:
 
 def adopt_orphans() -> None:
     checked(libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def memory_file(name: str) -> int:
+    """Pythons that are built to run on an old C library have no `os.memfd_create`."""
+    return checked(libc.memfd_create(name.encode(), MFD_CLOEXEC))
+
+
+def heed_signals() -> None:
+    """A signal that a process ignores, as under nohup, its children would ignore too."""
+    for number in signal.valid_signals():
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def start_session(command: Sequence[str], environment: Mapping[str, str], stream: int) -> int:
+    """Start a program with `stream` as its input and output. Gives its id, for `reap` to name."""
+    process = subprocess.Popen(
+        command, stdin=stream, stdout=stream, env=environment, start_new_session=True
+    )
+    process.returncode = 0  # Or `subprocess` would reap it first.
+    return process.pid
 
 
 def children(pid: int) -> list[int]:

@@ -15,9 +15,9 @@ import traceback
 
 from harness.errors import HarnessError
 from harness.virtual import processes, sshd
-from harness.virtual.account import enter_account, namespaces_work
 from harness.virtual.linux import LinuxMachine
 from harness.virtual.machine import LIFELINE, Machine
+from harness.virtual.namespace import enter_namespace, namespaces_work
 from harness.virtual.spec import Spec
 
 
@@ -45,8 +45,8 @@ def run_board(spec: Spec, server: list[str], port: int, own_account: bool, ready
         os.closerange(ready + 1, 1 << 16)
         os.dup2(2, 1)
         processes.adopt_orphans()
-        if own_account and server:
-            enter_account(spec)
+        if own_account and not spec.firmware:
+            enter_namespace(spec)
         machine = build(spec, server, port)
         machine.power_on()
         os.write(ready, b".")
@@ -78,6 +78,7 @@ def start(specs: list[Spec]) -> dict[str, object]:
 def main() -> None:
     folder = sys.argv[1]
     processes.adopt_orphans()
+    processes.heed_signals()
     sys.setswitchinterval(0.001)  # Or a busy emulator would hold up its board's console.
     try:
         try:

@@ -87,6 +87,20 @@ class Spec(NamedTuple):
         return self.place / "ttyUSB0"
 
     @property
+    def shell_program(self) -> Path:
+        """The farm's boards share it."""
+        return self.place.parent / "bin" / ("bash" if self.shell == "bash" else "sh")
+
+    @property
+    def login_shell(self) -> Path:
+        """A script that sets the board's environment, and then starts the shell."""
+        return self.root / "bin/login-shell"
+
+    @property
+    def has_dropbear(self) -> bool:
+        return Path(self.server or "").name == "dropbear"
+
+    @property
     def faults(self) -> set[str]:
         """Those that it can have."""
         links = (SSH_FAULTS if self.server else set()) | (SERIAL_FAULTS if self.serial else set())
@@ -99,4 +113,7 @@ class Spec(NamedTuple):
             "HOME": str(self.home),
             "TMPDIR": str(self.root / "tmp"),
             "BOARD_ROOT": str(self.root),
+            # Without a namespace, only these keep systemd's tools from the host's service manager.
+            "DBUS_SYSTEM_BUS_ADDRESS": "unix:path=/dev/null",
+            "SYSTEMCTL_FORCE_BUS": "1",
         }

@@ -6,8 +6,6 @@ import struct
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.virtual.account import write_account
-from harness.virtual.image import shell_of
 from harness.virtual.spec import Spec
 
 PRIVILEGE_SEPARATION = Path("/run/sshd")
@@ -32,23 +30,16 @@ def write_key(path: Path, dropbear: bool = False) -> str:
     return public.decode()
 
 
-def is_dropbear(spec: Spec) -> bool:
-    return Path(spec.server or "").name == "dropbear"
-
-
 def write_host_key(spec: Spec) -> str:
-    return write_key(spec.root / "etc/host_key", is_dropbear(spec))
+    return write_key(spec.root / "etc/host_key", spec.has_dropbear)
 
 
 def configure(spec: Spec, own_account: bool) -> list[str]:
     """Set the server up. Gives the command that serves one connection on its standard input."""
-    key, login = spec.root / "etc/host_key", spec.root / "bin/login-shell"
-    if own_account:
-        # OpenSSH can set the environment itself, which saves a shell for each command.
-        write_account(spec, login if is_dropbear(spec) else shell_of(spec))
-    else:
+    key = spec.root / "etc/host_key"
+    if not own_account:
         _check_host_account(spec)
-    if is_dropbear(spec):
+    if spec.has_dropbear:
         passwords = {None: ["-s"], "": ["-B"]}.get(spec.password, [])
         return [str(spec.server), "-i", "-m", "-r", str(key), *passwords]
     settings = {
@@ -65,7 +56,7 @@ def configure(spec: Spec, own_account: bool) -> list[str]:
         settings["Subsystem"] = f"sftp {sftp}"
     if not own_account:
         command_if_any = '${SSH_ORIGINAL_COMMAND+-c "$SSH_ORIGINAL_COMMAND"}'
-        settings["ForceCommand"] = f"exec {shlex.quote(str(login))} {command_if_any}"
+        settings["ForceCommand"] = f"exec {shlex.quote(str(spec.login_shell))} {command_if_any}"
     config = spec.root / "etc/sshd_config"
     config.write_text("".join(f"{name} {value}\n" for name, value in settings.items()))
     return [str(spec.server), "-i", "-f", str(config), "-E", f"{spec.folder}/sshd.log"]
@@ -74,7 +65,7 @@ def configure(spec: Spec, own_account: bool) -> list[str]:
 def _check_host_account(spec: Spec) -> None:
     """Without a namespace, the server logs in to the account that started the farm."""
     lack = "this machine allows no user namespaces"
-    if is_dropbear(spec) or spec.password is not None:
+    if spec.has_dropbear or spec.password is not None:
         raise UsageError(f"{lack}, so a virtual board can have only OpenSSH, and no password")
     if os.geteuid() == 0 and not PRIVILEGE_SEPARATION.exists():
         raise UsageError(f"{lack}, so sshd needs its folder. Run: mkdir {PRIVILEGE_SEPARATION}")

@@ -148,7 +148,7 @@ def test_a_large_file_is_read_again_only_once_it_changes(tmp_path, monkeypatch):
     (file := tmp_path / "large").write_bytes(bytes(1 << 20))
     first, before = digests.file_digest(file), file.stat()
     with monkeypatch.context() as patch:
-        patch.delattr(digests, "_read")
+        patch.delattr(digests, "read_digest")
         assert digests.file_digest(file) == first
     while file.stat().st_ctime_ns == before.st_ctime_ns:
         file.write_bytes(b"x" * (1 << 20))

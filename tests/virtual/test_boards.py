@@ -18,7 +18,7 @@ from harness.errors import UsageError
 from harness.virtual import VirtualFarm
 from harness.virtual.processes import descendants
 from harness.virtual.spec import FAULTS
-from tests.boards import is_running, pid_in, until
+from tests.boards import is_running, pid_in, rig, until
 from tests.commands import harness
 from tests.needs import CHECKOUT, program
 
@@ -101,6 +101,37 @@ def test_systemctl_on_the_console_is_the_boards_own():
     with VirtualFarm(serial=1) as farm, console(board := farm.boards[0]) as port:
         port.write(b"command -v systemctl\n")
         assert bytes(board.folder / "bin/systemctl") in expect(port, b":~# ")
+
+
+@pytest.mark.parametrize("link", ["ssh", "serial"])
+def test_service_managers_are_out_of_a_boards_reach(link, tmp_path, monkeypatch):
+    """A folder of the test's own stands in for the user's /run, whose sockets are never tried."""
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    hidden = ["systemd/private", "dbus/system_bus_socket", "bus"]
+    kept = ["systemd/resolve/lookup", "other"]
+    knock = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
+    with contextlib.ExitStack() as stack:
+        for name in hidden + kept:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(socket.create_server(name, family=socket.AF_UNIX))
+        board = stack.enter_context(rig(link))
+        if not (board.root / "etc/passwd").exists():
+            pytest.skip("this machine allows no user namespaces")
+        target = stack.enter_context(board.connect())
+        tries = {n: target.run(["python3", "-c", knock, n], cwd=tmp_path) for n in hidden + kept}
+        assert [name for name, done in tries.items() if not done.returncode] == kept
+        assert all(Path(name).is_socket() for name in hidden)
+
+
+def test_board_that_was_started_under_nohup_ignores_no_signal():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with VirtualFarm(serial=1) as farm, console(farm.boards[0]) as port:
+            port.write(b"sh -c 'kill -HUP $$'; echo status $?.\n")
+            assert b"status 129." in expect(port, b":~# ")
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_paced_console_is_never_faster_than_its_line():
