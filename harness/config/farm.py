@@ -10,7 +10,7 @@ import msgspec
 from harness.config.board import Board
 from harness.config.options import FARM_FILE
 from harness.config.reader import read, suggestion
-from harness.config.secrets import Secret
+from harness.config.secrets import Guarded
 from harness.config.values import Command, Invalid, Seconds, Section
 from harness.npu.accelerators import Accelerator
 from harness.npu.faults import Fault
@@ -119,7 +119,7 @@ class Kind(Section, frozen=True):
 
 class Farm(Section, frozen=True):
     version: int = 1
-    database: Secret | None = None
+    database: Guarded | None = None
     kinds: dict[str, Kind] = {}
     boards: dict[str, Board] = {}
 

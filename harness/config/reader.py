@@ -18,7 +18,7 @@ import yaml
 
 from harness.config import options
 from harness.config.document import MERGE, compose, is_null
-from harness.config.secrets import Secret, expand, hide_references, redact
+from harness.config.secrets import Guarded, Secret, expand, hide_references, redact
 from harness.config.values import Command, Invalid
 from harness.errors import ConfigError, UsageError
 from harness.npu.accelerators import Accelerator
@@ -189,8 +189,8 @@ def _command(spot: Spot) -> Command:
 
 
 def _scalar(text: str, wanted: Any, folder: Path) -> Any:
-    if wanted is Secret:
-        return Secret(text)
+    if wanted in (Guarded, Secret):
+        return wanted(text)
     text = expand(text).strip()
     if wanted is Path:
         return (folder / options.path(text)).absolute()

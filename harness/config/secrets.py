@@ -8,7 +8,7 @@ from harness.errors import ConfigError
 
 MASK = "***"
 REFERENCE = re.compile(r"\$(\$?)\{(\w+)\}")
-URL_PASSWORD = re.compile(r"://[^/:@\s]*:(\S+)@|[?&\s]password=([^&\s]+)")
+URL_PASSWORD = re.compile(r"://[^/:@\s]*:(\S+)@|(?:^|[?&\s])password=([^&\s]+)")
 SHORT = 6
 
 # One set for the process, because any log line may hold any secret.
@@ -54,17 +54,24 @@ def expand(text: str) -> str:
     return REFERENCE.sub(value, text)
 
 
-class Secret:
-    """A password. Its variables are needed only when it is used, so a laptop can lack them."""
+class Guarded:
+    """Text that may hold a secret. Its variables are needed only when it is used."""
 
     def __init__(self, text: str) -> None:
         self._text = text
         hide_references(text)
-        if not REFERENCE.search(text):
-            hide(text)
 
     def reveal(self) -> str:
         return expand(self._text)
 
     def __repr__(self) -> str:
         return MASK
+
+
+class Secret(Guarded):
+    """A password, all of which is hidden."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        if not REFERENCE.search(text):
+            hide(text)

@@ -1,5 +1,6 @@
 """The kinds and boards that the options choose from the farm file."""
 
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from harness.config.board import Board
 from harness.config.farm import Farm, Kind, farm_path, kind_for, load_farm
 from harness.config.options import Options
 from harness.config.reader import suggestion
-from harness.errors import UsageError
+from harness.errors import ConfigError, UsageError
 from harness.npu.accelerators import Accelerator
 
 TARGETS = ("auto", "board", "emulator")
@@ -32,7 +33,13 @@ class Selection(NamedTuple):
         if not (self.farm.database and self.path):
             return None
         named = self.farm.database.reveal()
-        return named if "://" in named else (self.path.parent / Path(named).expanduser()).absolute()
+        if "://" in named:
+            return named
+        # Taken for a file's name, this would make a database that nobody else shares.
+        if re.match(r"\w+=|[^/]*[:@]", named):
+            forms = "postgresql://user@host/name, or an SQLite file's path"
+            raise ConfigError(f"{self.path}: database: write {forms}")
+        return (self.path.parent / Path(named).expanduser()).absolute()
 
     def widened(self, accelerators: set[Accelerator]) -> "Selection":
         """With an emulated kind for each that has none, unless the options chose the kinds."""

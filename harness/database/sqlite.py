@@ -14,7 +14,8 @@ from harness.database.base import Database, DatabaseDown, Row
 from harness.errors import ConfigError
 
 BUSY_SECONDS = 30
-OUTAGES = ("CANTOPEN", "FULL", "IOERR", "PROTOCOL", "READONLY")
+DENIALS = ("CANTOPEN", "READONLY")
+OUTAGES = ("FULL", "IOERR", "PROTOCOL")
 DAMAGE = ("NOTADB", "CORRUPT")
 
 
@@ -76,6 +77,9 @@ class Sqlite(Database):
             code = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
             if code.startswith("BUSY"):
                 why = f"another process has kept it locked for {BUSY_SECONDS} s. Is one stopped?"
+                raise DatabaseDown(f"can't use the database {self.name}: {why}") from None
+            if code.startswith(DENIALS):
+                why = "its folder must exist, and you must be able to write to both"
                 raise DatabaseDown(f"can't use the database {self.name}: {why}") from None
             if code.startswith(OUTAGES):
                 raise DatabaseDown(f"can't use the database {self.name}: {error}") from None

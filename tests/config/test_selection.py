@@ -5,6 +5,7 @@ import pytest
 from harness.config.folders import state_folder
 from harness.config.models import find_models
 from harness.config.options import Options
+from harness.config.secrets import redact
 from harness.config.selection import select
 from harness.errors import UsageError
 
@@ -116,3 +117,19 @@ def test_a_state_folder_that_cannot_be_made_is_named(monkeypatch):
     monkeypatch.setenv("HARNESS_STATE", "device_farm.yaml")
     with pytest.raises(UsageError, match="Not a directory; set HARNESS_STATE"):
         state_folder("farm")
+
+
+def database_of(folder, text):
+    (folder / "farm.yaml").write_text(f"database: {text}")
+    return select(Options(farm=folder / "farm.yaml")).database()
+
+
+def test_a_database_file_is_beside_the_farm_file_and_is_no_secret(tmp_path):
+    assert database_of(tmp_path, "leases.db") == tmp_path / "leases.db"
+    assert redact("can't use leases.db") == "can't use leases.db"
+
+
+@pytest.mark.parametrize("text", ["host=db dbname=farm", "db.lab.example:5432", "farm@db/farm"])
+def test_a_server_written_another_way_is_not_taken_for_a_file(tmp_path, text):
+    with pytest.raises(UsageError, match="write postgresql://user@host/name"):
+        database_of(tmp_path, text)
