@@ -1,4 +1,7 @@
-"""The pytest plugin: its options, its markers, and the modules that do its work."""
+"""The pytest plugin: its options, its markers, and the modules that do its work.
+
+PYTEST_DONT_REWRITE: its modules import it before pytest does.
+"""
 
 from __future__ import annotations
 
