@@ -15,6 +15,7 @@ from harness.plugin.recording import LEFT_OUT, check_of
 from harness.plugin.run_record import run_of
 from harness.plugin.session import entry_of, kind_of, session
 from harness.qualify.attempts import opened
+from harness.qualify.imports import ImportWatch
 from harness.qualify.inputs import files_in
 from harness.qualify.slot import ORDER, OUTSIDE_THE_PLAN, Order
 from harness.results.check import Check
@@ -110,6 +111,16 @@ class Witness:
 
     def __init__(self, config: pytest.Config, order: Order) -> None:
         self._config, self._order = config, order
+        self._imports = ImportWatch(Path(os.environ[ORDER]).parent)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Before the result is stored, so that none outlives an edit of a module that it used."""
+        if report.when == "teardown":
+            self._imports.note()
+
+    def pytest_collection_finish(self) -> None:
+        self._imports.note()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

@@ -13,11 +13,13 @@ from harness.config import baselines, models
 from harness.config.farm import Kind
 from harness.model import vela_version
 from harness.qualify.brief import Brief
-from harness.qualify.record import PREFIX, SUMS, Input, sha256, sums
+from harness.qualify.imports import installed_packages
+from harness.qualify.record import PREFIX, SUMS, Input, sums
 from harness.results import history
 from harness.results.folder import RUN_ID
 from harness.results.redaction import clean_file
 from harness.target.contents import driver_files
+from harness.target.digests import read_digest
 
 PYTEST_FILES = (
     "conftest.py",
@@ -44,25 +46,28 @@ def list_inputs(brief: Brief) -> list[Input]:
             copy = f"inputs/{role}/{len(found)}/{name}" if copy in taken else copy
             taken.add(copy)
             private = role in PRIVATE_ROLES or file.suffix.lower() in PRIVATE_SUFFIXES
-            found[file] = Input("" if private else copy, str(file), sha256(file))
+            found[file] = Input("" if private else copy, str(file), read_digest(file))
     return list(found.values())
 
 
 def fingerprint(brief: Brief, inputs: list[Input]) -> str:
     """An attempt is resumed only while this is the same. Settings may come from variables."""
     kinds = brief.selection.kinds
-    tools = harness.__version__, [vela_version(kind.vela) for kind in kinds]
+    tools = harness.__version__, [vela_version(kind.vela) for kind in kinds], installed_packages()
     settings = brief.plan, kinds, [brief.emulated(kind.name) for kind in kinds]
     return hashlib.sha256(ascii((tools, settings, inputs)).encode()).hexdigest()
 
 
-def store_inputs(inputs: list[Input], folder: Path, project: Path) -> None:
-    """Copy what may be shared. What may not is listed, to be verified in the plan's folder."""
+def copy_shared(inputs: list[Input], folder: Path) -> None:
     for item in (item for item in inputs if item.copy):
         data = Path(item.source).read_bytes()
         (folder / item.copy).parent.mkdir(parents=True, exist_ok=True)
         is_driver = item.copy.startswith("inputs/driver/")
         (folder / item.copy).write_bytes(data if is_driver else clean_file(data))
+
+
+def list_private(inputs: list[Input], folder: Path, project: Path) -> None:
+    """The sums of what has no copy in the record, to be verified in the plan's folder."""
     private = {os.path.relpath(i.source, project): i.sha256 for i in inputs if not i.copy}
     if private:
         (folder / "inputs" / SUMS).write_bytes(sums(private))
@@ -76,7 +81,7 @@ def build_of(brief: Brief, kind: Kind) -> str:
         stock = f"{STOCK} {kind.accelerator.name}"
         virtual = any(b.virtual for b in brief.selection.boards if b.kind == kind.name)
         return f"{stock}, virtual, for {history.series()}" if virtual else stock
-    digests = {sha256(file) for file in list(filter(_is_code, files)) or files}
+    digests = {read_digest(file) for file in list(filter(_is_code, files)) or files}
     return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
 
 

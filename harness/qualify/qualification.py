@@ -12,11 +12,20 @@ from pathlib import Path
 import msgspec
 
 from harness.errors import FarmFault, HarnessError, Unsupported, UsageError
-from harness.qualify import inputs
+from harness.qualify import imports, inputs
 from harness.qualify.attempts import Attempts, opened
 from harness.qualify.brief import Brief
 from harness.qualify.findings import with_waiver
-from harness.qualify.record import EXIT_CODES, PREFIX, SUMS, VERSION, Finding, Qualification, seal
+from harness.qualify.record import (
+    EXIT_CODES,
+    PREFIX,
+    SUMS,
+    VERSION,
+    Finding,
+    Input,
+    Qualification,
+    seal,
+)
 from harness.qualify.running import Runner, slots_of
 from harness.qualify.slot import Slot, has_result
 from harness.qualify.verdict import conclude
@@ -37,13 +46,17 @@ def qualify(brief: Brief, say: Say, afresh: bool = False) -> tuple[Qualification
         say(f"Resuming {record.id}: no input has changed.")
     folder = artifacts / f"{PREFIX}{record.id}"
     with opened(brief.selection, brief.shared) as attempts, _locked(folder) as lock:
-        _open(folder, record, brief)
+        _open(folder, record)
         attempts.begin(record, folder)
         slots = slots_of(brief, folder)
         with contextlib.suppress(KeyboardInterrupt):
             Runner(brief, record.id, lock, say).run(slots)
         every = [slot for own in slots.values() for slot in own]
-        doubts = [*_changed(brief, record), *_consult(attempts, record, every, brief)]
+        modules = imports.imported(folder)
+        doubts = [*_changed(brief, record, modules), *_consult(attempts, record, every, brief)]
+        listed = {item.source for item in record.inputs}
+        record.inputs += [module for module in modules if module.source not in listed]
+        inputs.list_private(record.inputs, folder, brief.path.parent)
         conclude(record, brief, slots, doubts)
         record = _write(folder, record, every, say)
         with contextlib.suppress(FarmFault):
@@ -67,7 +80,7 @@ def _new_record(brief: Brief) -> Qualification:
 
 
 def _unfinished(artifacts: Path, fingerprint: str) -> Qualification | None:
-    """The latest attempt with these inputs, if it left something to run."""
+    """The latest attempt with these inputs, if it left something to run and its results hold."""
     records = []
     for path in artifacts.glob(f"{PREFIX}*/{QUALIFICATION}"):
         with contextlib.suppress(UsageError):
@@ -75,7 +88,9 @@ def _unfinished(artifacts: Path, fingerprint: str) -> Qualification | None:
             if record.fingerprint == fingerprint and path.parent.name == PREFIX + record.id:
                 records.append(record)
     latest = max(records, key=lambda record: record.start, default=None)
-    return latest if latest and latest.resumable else None
+    if not (latest and latest.resumable):
+        return None
+    return None if imports.edited(imports.imported(artifacts / (PREFIX + latest.id))) else latest
 
 
 @contextlib.contextmanager
@@ -95,21 +110,21 @@ def _locked(folder: Path) -> Iterator[int]:
         os.close(lock)
 
 
-def _open(folder: Path, record: Qualification, brief: Brief) -> None:
+def _open(folder: Path, record: Qualification) -> None:
     for name in (SUMS, PAGE, report.REPORT):
         (folder / name).unlink(missing_ok=True)
     save(folder / QUALIFICATION, cleaned(record))
-    inputs.store_inputs(record.inputs, folder, brief.path.parent)
+    inputs.copy_shared(record.inputs, folder)
 
 
-def _changed(brief: Brief, record: Qualification) -> Iterator[Finding]:
+def _changed(brief: Brief, record: Qualification, modules: list[Input]) -> Iterator[Finding]:
     try:
         now = {(item.source, item.sha256) for item in inputs.list_inputs(brief)}
     except UsageError as error:
         yield Finding("lacks", f"an input changed during the runs: {error}")
         return
     before = {(item.source, item.sha256) for item in record.inputs}
-    for source in sorted({source for source, _ in before ^ now}):
+    for source in sorted({source for source, _ in before ^ now} | imports.edited(modules)):
         yield Finding("lacks", f"an input changed during the runs: {source}")
 
 

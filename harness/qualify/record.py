@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Literal
 
 import msgspec
 
-from harness.errors import FarmFault, UsageError
+from harness.errors import FarmFault
+from harness.target.digests import read_digest
 
 VERSION = 1
 SUMS = "SHA256SUMS"
@@ -121,21 +121,13 @@ class Qualification(msgspec.Struct):
         ]
 
 
-def sha256(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-
-
 def seal(folder: Path) -> None:
     digests = {}
     for path in sorted(folder.rglob("*")):
         if path.is_symlink():
             path.unlink()
         elif path.is_file() and path != folder / SUMS:
-            digests[path.relative_to(folder).as_posix()] = sha256(path)
+            digests[path.relative_to(folder).as_posix()] = read_digest(path)
     (folder / SUMS).write_bytes(sums(digests))
 
 

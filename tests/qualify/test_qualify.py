@@ -167,6 +167,30 @@ def test_a_changed_input_starts_again_but_a_killed_attempt_still_counts(release)
     assert (earlier["verdict"], len(earlier["failures"])) == ("unfinished", 1)
 
 
+@pytest.mark.parametrize("edited", [None, "early", "late"])
+def test_an_edited_module_from_outside_the_suites_starts_again(release, edited):
+    release.write("conftest.py", "import early")
+    release.write("checks/test_0.py", "def test_imports(): import late")
+    for name in ("early", "late", "unused"):
+        release.write(f"{name}.py", "")
+    interrupt(release, signal.SIGKILL)
+    release.write(f"{edited or 'unused'}.py", "LIMIT = 2")
+
+    assert release.qualify(PLAN + EMULATOR) == 0
+    assert (release.folder / "times").read_text() == ("xx" if edited else "x")
+    assert "late.py" in (release.latest / "inputs/SHA256SUMS").read_text()
+    assert release.verifies("inputs/SHA256SUMS", release.folder)
+
+
+def test_a_module_that_is_edited_during_the_runs_is_a_changed_input(release):
+    release.write("conftest.py", "import limits")
+    release.write("limits.py", "")
+    release.write("checks/test_b.py", "def test_edits(): open('limits.py', 'a').write('#')")
+    assert release.qualify(PLAN + EMULATOR) == 75
+    changed = release.folder / "limits.py"
+    assert release.findings("lacks") == [f"an input changed during the runs: {changed}"]
+
+
 INSTALL = "mkdir -p $BOARD_ROOT/lib/firmware && cp firmware $BOARD_ROOT/lib/firmware"
 
 
