@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from harness.config.baselines import Baseline, Baselines, Level
+from harness.config.baselines import Baseline, Baselines, Level, Thresholds
 from harness.errors import UsageError
-from harness.results.check import Category, Check, Figure
-from harness.results.regression import LATENCY, change, tracked
+from harness.results.check import NO_EXPECTED_OUTPUT, Category, Check, Figure
+from harness.results.regression import change, judged, margin, threshold, tracked
 from harness.results.run import Run, replace_file
 
 HEADER = (
@@ -22,40 +22,87 @@ HEADER = (
 HASH_DIGITS = 16
 
 
-class Update(NamedTuple):
+class Subject(NamedTuple):
+    """What one baseline is about."""
+
     place: str
     kind: str
     model: str
+
+    def __str__(self) -> str:
+        return f"{self.model} on {self.kind} ({self.place})"
+
+
+class Row(NamedTuple):
+    figure: str
+    old: str
+    new: str
+    change: str
+    slower: bool
+    """By enough to fail a check."""
+
+
+class Update(NamedTuple):
+    subject: Subject
     old: Baseline | None
     new: Baseline
+    verified: bool
+    """The outputs had something to be compared with."""
 
-    def rows(self) -> Iterator[tuple[str, ...]]:
-        """Each figure's name, old value, new value and change."""
+    def rows(self, thresholds: Thresholds) -> Iterator[Row]:
         before = self.old.figures if self.old else {}
         for name in self.new.figures | before:
             old, new = before.get(name), self.new.figures.get(name)
-            values = [str(Figure(name, level.value)) if level else "-" for level in (old, new)]
-            how = change(old.value, new.value) if old and new else "new" if new else "dropped"
-            yield name, *values, how
+            shown = [str(Figure(name, level.value)) if level else "-" for level in (old, new)]
+            if old and new:
+                slower = new.value - old.value > margin(old, new, threshold(thresholds, name))
+                yield Row(name, shown[0], shown[1], change(old.value, new.value), slower)
+            else:
+                yield Row(name, shown[0], shown[1], "new" if new else "dropped", False)
+
+
+def refusals(run: Run) -> dict[Subject, Check]:
+    """Those whose figures prove nothing, each with the check that shows it."""
+    return {
+        _subject(check): check for check in run.checks if check.model and _discredits_figures(check)
+    }
 
 
 def updates(run: Run, baselines: Baselines) -> list[Update]:
     """What accepting the run would change. Baselines that it didn't measure stay as they are."""
-    groups = defaultdict(list)
-    for check in run.checks:
-        if tracked(check) and check.category in (None, Category.REGRESSION):
-            groups[check.place, check.kind, check.model].append(check)
-    if not groups:
+    measured = defaultdict(list)
+    for check in filter(tracked, run.checks):
+        measured[_subject(check)].append(check)
+    refused = refusals(run)
+    if not measured and not refused:
         raise UsageError(f"the run {run.id} has no figures. Run: harness run suites/performance")
-    found = [Update(*key, baselines.get(*key), _baseline(groups[key])) for key in sorted(groups)]
+    found = [
+        Update(subject, baselines.get(*subject), _baseline(checks), all(map(_verified, checks)))
+        for subject, checks in sorted(measured.items())
+        if subject not in refused
+    ]
     return [update for update in found if update.new != update.old]
+
+
+def _subject(check: Check) -> Subject:
+    return Subject(check.place, check.kind, check.model)
+
+
+def _discredits_figures(check: Check) -> bool:
+    """A wrong output in any check does, and any trouble but slowness in the one that measured."""
+    if tracked(check):
+        return check.category not in (None, Category.REGRESSION)
+    return check.category == Category.WRONG_OUTPUT
+
+
+def _verified(check: Check) -> bool:
+    return not any(NO_EXPECTED_OUTPUT in gap for gap in check.gaps)
 
 
 def _baseline(checks: Sequence[Check]) -> Baseline:
     by_name = defaultdict(list)
-    for figure in (figure for check in checks for figure in tracked(check)):
-        if figure.name != LATENCY or checks[0].place == "board":
-            by_name[figure.name].append(figure)
+    for figure in (figure for check in checks for figure in judged(check)):
+        by_name[figure.name].append(figure)
     return Baseline(
         {name: _pooled(figures) for name, figures in by_name.items()},
         any(figure.estimate for figure in tracked(checks[0])),
@@ -72,9 +119,10 @@ def _pooled(figures: Sequence[Figure]) -> Level:
 
 def write(path: Path, baselines: Baselines, accepted: Sequence[Update]) -> None:
     document: dict[str, Any] = msgspec.to_builtins(baselines)
-    for place, kind, model, _, new in accepted:
+    for update in accepted:
+        place, kind, model = update.subject
         by_model = document["baselines"].setdefault(place, {}).setdefault(kind, {})
-        by_model[model] = msgspec.to_builtins(new)
+        by_model[model] = msgspec.to_builtins(update.new)
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
     try:
         replace_file(path.resolve(), (HEADER + text).encode())

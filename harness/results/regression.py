@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from harness.config.baselines import Baselines, Level
+from harness.config.baselines import Baselines, Level, Thresholds
 from harness.errors import Unsupported
 from harness.results.check import Category, Check, Figure
 
@@ -34,6 +34,10 @@ def margin(before: Level, now: Level, percent: float) -> float:
     return max(before.value * percent / 100, STANDARD_ERRORS * math.hypot(before.noise, now.noise))
 
 
+def threshold(thresholds: Thresholds, figure_name: str) -> float:
+    return thresholds.latency if figure_name == LATENCY else thresholds.counts
+
+
 def change(before: float, now: float) -> str:
     return f"{now / before - 1:+.1%}" if before else f"{now:+,.0f}"
 
@@ -42,16 +46,14 @@ def judge(check: Check, baselines: Baselines) -> None:
     """Hold a check's figures against its baseline. With none it is skipped, never passed."""
     __tracebackhide__ = True
     accepted = _accepted(check, baselines)
-    # Anywhere but on silicon, latency is the speed of the host.
-    figures = [f for f in tracked(check) if f.name != LATENCY or check.place == "board"]
+    figures = judged(check)
     if not any(figure.name in accepted for figure in figures):
         raise Unsupported("this target gave none of the figures of its baseline")
     for name in accepted.keys() - {figure.name for figure in tracked(check)}:
         check.gaps.append(f"{name} has a baseline, but wasn't counted")
     slower = []
     for figure in figures:
-        limits = baselines.thresholds
-        percent = limits.latency if figure.name == LATENCY else limits.counts
+        percent = threshold(baselines.thresholds, figure.name)
         if figure.name not in accepted:
             check.gaps.append(f"{figure.name} has no baseline; {ACCEPT}")
         elif complaint := _compare(check, figure, accepted[figure.name], percent):
@@ -63,6 +65,11 @@ def judge(check: Check, baselines: Baselines) -> None:
 
 def tracked(check: Check) -> list[Figure]:
     return [figure for figure in check.figures if figure.noise is not None]
+
+
+def judged(check: Check) -> list[Figure]:
+    """Anywhere but on silicon, latency is the speed of the host."""
+    return [f for f in tracked(check) if f.name != LATENCY or check.place == "board"]
 
 
 def _accepted(check: Check, baselines: Baselines) -> dict[str, Level]:

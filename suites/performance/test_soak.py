@@ -1,57 +1,79 @@
 """What goes wrong only after many inferences. `--soak SECONDS` turns it on."""
 
-import itertools
 import time
 from array import array
+from collections import defaultdict
 
 import pytest
 
+from harness.analysis.verdict import WrongOutput
 from harness.driver import infer
 from harness.npu.interfaces import Feature
 from harness.plugin.session import session
 from harness.results.check import Category
+from harness.results.leaks import READINGS, Reading, leak_per_inference
 from harness.results.regression import change, level, margin
 
-FEWEST = 30
+from ..driver.probes import same
 
 
 @pytest.mark.soak
 def test_no_drift_or_leak(request, source, vectors, network, target, baselines, record):
-    """Outputs, cycles and the count of open handles are at the end what they were at the start."""
-    end = time.monotonic() + session(request.config).options.soak
-    first = [outputs_of(infer(network, vector.inputs)) for vector in vectors]
+    """Outputs, cycles, open handles and the board's memory stay as they were at the start."""
+    seconds = session(request.config).options.soak
+    first = [infer(network, vector.inputs).outputs for vector in vectors]
     handles = open_handles(target, record)
-    cycles = array("d")
-    for count in itertools.count():
-        if count >= FEWEST and time.monotonic() > end:
-            break
-        turn = count % len(vectors)
-        result = infer(network, vectors[turn].inputs)
-        if result.cycles is not None and turn == 0:
-            cycles.append(result.cycles)
-        # A model with state may rightly give another answer each time.
-        if not source.stateful and outputs_of(result) != first[turn]:
-            record.category = Category.WRONG_OUTPUT
-            pytest.fail(f"inference {count + 1} gave other outputs for the same input", False)
+    cycles, memory, count = array("d"), defaultdict(list), 0
+    start = time.monotonic()
+    for stage in range(1, READINGS + 1):
+        for _ in at_least_once_until(start + seconds * stage / READINGS):
+            turn = count % len(vectors)
+            result = infer(network, vectors[turn].inputs)
+            count += 1
+            if result.cycles is not None and turn == 0:
+                cycles.append(result.cycles)
+            # A model with state may rightly give another answer each time.
+            if not source.stateful and not same(result.outputs, first[turn]):
+                raise WrongOutput(f"inference {count} gave other outputs for the same input")
+        for holder, used in target.memory().items():
+            memory[holder].append(Reading(count, used))
     record.figure("inferences", count)
 
     if handles is not None:
         leaked = open_handles(target, record) - handles
         assert leaked <= 0, f"{leaked} handles leaked in {count} inferences"
-    if third := len(cycles) // 3:
-        early, late = level(cycles[:third]), level(cycles[-third:])
-        record.note(f"Cycles drifted by {change(early.value, late.value)}.")
-        if late.value - early.value > margin(early, late, baselines.thresholds.counts):
-            record.category = Category.REGRESSION
-            pytest.fail(f"cycles drifted from {early.value:,.0f} to {late.value:,.0f}", False)
+    require_no_leak(memory, record)
+    require_no_drift(cycles, baselines.thresholds.counts, record)
 
 
-def outputs_of(result):
-    return [output.tobytes() for output in result.outputs]
+def at_least_once_until(end):
+    yield
+    while time.monotonic() < end:
+        yield
 
 
 def open_handles(target, record):
     if Feature.HANDLE_COUNT in target.device.traits().features:
         return target.device.open_handles()
-    record.note("This target can't count its open handles, so a leak would go unseen.")
+    record.note("This target can't count its open handles, so a leak of those would go unseen.")
     return None
+
+
+def require_no_leak(memory, record):
+    leaks = []
+    for holder, readings in memory.items():
+        grown = readings[-1].bytes_used - readings[0].bytes_used
+        record.figure(f"growth of {holder}", grown, "bytes")
+        if rate := leak_per_inference(readings):
+            leaks.append(f"{holder} grew steadily, by {rate:,.0f} bytes for each inference")
+    if leaks:
+        pytest.fail(f"memory leaked: {'; '.join(leaks)}", pytrace=False)
+
+
+def require_no_drift(cycles, percent, record):
+    if third := len(cycles) // 3:
+        early, late = level(cycles[:third]), level(cycles[-third:])
+        record.note(f"Cycles drifted by {change(early.value, late.value)}.")
+        if late.value - early.value > margin(early, late, percent):
+            record.category = Category.REGRESSION
+            pytest.fail(f"cycles drifted from {early.value:,.0f} to {late.value:,.0f}", False)

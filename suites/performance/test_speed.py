@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 
+from harness.analysis.verdict import WrongOutput
 from harness.driver import infer
 from harness.npu import pmu
 from harness.npu.interfaces import Feature
@@ -10,14 +11,21 @@ from harness.plugin.session import session
 from harness.results.check import Figure
 from harness.results.regression import LATENCY, judge, level
 
+from ..driver.probes import same
+
 DEFAULT_EVENTS = ("NPU_ACTIVE",)
 WARM_UPS = 3
 REPEATS = 30
 
 
-def test_no_slower_than_baseline(request, source, vectors, network, target, baselines, record):
-    """The model takes no more cycles, time or PMU events than its baseline allows."""
-    traits, kind = target.device.traits(), target.kind
+def test_no_slower_than_baseline(
+    request, source, vectors, network, verify, target, baselines, record
+):
+    """The model takes no more cycles, time or PMU events than its baseline allows.
+
+    Figures are kept only if every inference gave the right outputs.
+    """
+    traits, kind, vector = target.device.traits(), target.kind, vectors[0]
     record.hashes["source"] = source.digest
     baseline = baselines.get(record.place, record.kind, record.model)
     events = wanted_events(request, kind, baseline) if Feature.PMU in traits.features else []
@@ -27,8 +35,15 @@ def test_no_slower_than_baseline(request, source, vectors, network, target, base
     warm_ups, repeats = (1, 1) if traits.estimates else (WARM_UPS, REPEATS)
 
     with record.step(f"Inferences: {warm_ups} to warm up, {len(passes) * repeats} measured"):
-        measure(network, vectors[0].inputs, [[]] * warm_ups)
-        samples = measure(network, vectors[0].inputs, passes * repeats)
+        if vector.expected is None:
+            record.lacks_expected_output(record.model)
+            first = infer(network, vector.inputs).outputs
+        else:
+            first = verify(vector.inputs, vector.expected)
+        # A model with state may rightly give another answer each time.
+        expected = None if source.stateful else first
+        measure(network, vector.inputs, expected, [[]] * (warm_ups - 1))
+        samples = measure(network, vector.inputs, expected, passes * repeats)
 
     for name, values in samples.items():
         if None in values:
@@ -53,13 +68,15 @@ def events_of(kind):
     return {event.name for event in pmu.events(kind.accelerator.product)}
 
 
-def measure(network, inputs, passes):
+def measure(network, inputs, expected, passes):
     """One inference for each list of events. Latency is the whole round trip from the host."""
     samples = defaultdict(list)
     for events in passes:
         start = time.perf_counter()
         result = infer(network, inputs, events)
         taken = 1000 * (time.perf_counter() - start)
+        if expected is not None and not same(result.outputs, expected):
+            raise WrongOutput("the same inputs gave different outputs")
         for name, value in {"cycles": result.cycles, LATENCY: taken, **result.events}.items():
             samples[name].append(value)
     return samples

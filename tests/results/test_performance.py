@@ -6,11 +6,12 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from harness.config.baselines import Baselines, load_baselines
 from harness.errors import Unsupported
 from harness.results import baselines
-from harness.results.check import Figure
+from harness.results.check import Category, Figure
 from harness.results.regression import judge, level
 from suites.performance.test_speed import REPEATS
 from tests.results.project import ONE_MODEL, check, run
@@ -120,6 +121,15 @@ def test_the_suite_from_no_baseline_to_a_regression(project):
     assert speed["message"].startswith("MAC_ACTIVE")
     assert (project.latest / "overview.html").read_text().count("<polyline") == 1
 
+    before = path.read_text()
+    careless = project.harness("baseline", "--yes")
+    assert (careless.returncode, path.read_text()) == (4, before)
+    [slower] = [line for line in careless.stdout.splitlines() if line.endswith("SLOWER")]
+    assert slower.split()[3] == "MAC_ACTIVE"
+    assert "add --accept-slower" in careless.stdout
+    assert project.harness("baseline", "--accept-slower").returncode == 0
+    assert "1 passed" in project.run("suites/performance").stdout
+
 
 def test_a_target_that_measures_gets_repeats_and_several_passes(project):
     project.write("device_farm.yaml", "kinds: {u55: ethos-u55-128, u85: ethos-u85-256}")
@@ -155,3 +165,25 @@ def test_soak_finds_drift_leaks_and_wrong_outputs(project):
     assert "handles leaked" in found["leaky"]["message"]
     assert "cycles drifted" in found["slowing"]["message"]
     assert found["flipping"]["category"] == "wrong output"
+
+
+def test_figures_of_a_wrong_output_never_become_a_baseline(project):
+    kinds = {"sound": [], "flipping": ["flipped-bit"]}
+    listed = {name: {"accelerator": "u55-128", "faults": own} for name, own in kinds.items()}
+    project.write("device_farm.yaml", yaml.safe_dump({"kinds": listed}))
+    project.write("models.yaml", ONE_MODEL)
+    assert project.run("suites/performance").returncode == 1
+    done = project.harness("baseline", "--accept-slower")
+    assert done.returncode == 1
+    assert "Refused sensor_fusion on flipping (emulator): wrong output in suites/" in done.stdout
+    assert list(load_baselines(project.folder / "baselines.yaml").baselines["emulator"]) == [
+        "sound"
+    ]
+
+
+def test_any_check_that_discredits_a_models_figures_keeps_them_out():
+    wrong = check("test_other", "failed", model="kws", category=Category.WRONG_OUTPUT)
+    faulted = replace(measured(1), status="failed", category=Category.NPU_FAULT)
+    for trouble in (wrong, faulted):
+        assert baselines.updates(run(0, measured(0), trouble), Baselines()) == []
+    assert baselines.updates(run(0, measured(0), replace(wrong, model="vww")), Baselines())
