@@ -24,15 +24,19 @@ def empty_folder() -> Iterator[Path]:
 def peak_megabytes(folder: Path, *module_and_arguments: str) -> float:
     """Run a command that must pass, with no farm and a history of its own."""
     own = {name: value for name, value in os.environ.items() if name not in UNSET}
-    with subprocess.Popen(
-        [sys.executable, "-m", *module_and_arguments],
-        cwd=folder,
-        env=own | {"HARNESS_STATE": str(folder / "state")},
-        stdout=subprocess.DEVNULL,
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(module_and_arguments)} failed, so its time means nothing")
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *module_and_arguments],
+            cwd=folder,
+            env=own | {"HARNESS_STATE": str(folder / "state")},
+            stdout=output,
+            stderr=output,
+        )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            output.seek(0)
+            failure = f"{' '.join(module_and_arguments)} failed, so its time means nothing"
+            raise SystemExit(f"{output.read()[-2000:]}\n{failure}")
     return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 

@@ -1,54 +1,77 @@
-"""Start-up, and how a run grows with its models and its farm file."""
+"""Start-up, and how each command and fixture grows from a usual job to ten times that."""
 
-from collections.abc import Iterator
+import contextlib
+import os
+import shlex
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.figures import Figure, median_ms
-from benchmarks.run import DEFAULT_RUN, empty_folder, peak_megabytes
-from harness.config.farm import load_farm
-from harness.model.builder import Builder
+from benchmarks.run import empty_folder, peak_megabytes
+from benchmarks.scale_cases import CASES, LARGE, USUAL, Case
+from harness.virtual import VirtualFarm
 
-RUN = (*DEFAULT_RUN, "suites/driver", "--accelerator=u65-256", "-n0", "-k", "u65-256-net")
-TENFOLD = 10
-"""Ten times the job may take ten times as long."""
-
-
-def write_models(folder: Path, count: int, width: int, layers: int) -> Path:
-    """Distinct stacks of dense layers, each of about `layers * width * width` bytes."""
-    folder.mkdir()
-    for seed in range(count):
-        builder = Builder("int8", seed=seed)
-        x = builder.input(1, width)
-        for _ in range(layers):
-            x = builder.dense(x, width)
-        (folder / f"net{seed}.tflite").write_bytes(builder.build(x).data)
-    return folder
+CLIENT = Path(__file__).with_name("scale_client.py")
+MOST_ROUNDS = 3
+SECONDS_FOR_ROUNDS = 1
+"""A case that has taken this long isn't repeated."""
 
 
-def warm_runs(*folders: Path) -> tuple[list[float], list[float]]:
-    """The milliseconds and the megabytes of each folder's checks, after a run that compiles."""
-    peaks = {}
+class Project(NamedTuple):
+    folder: Path
+    size: Mapping[str, int]
+    farm_file: Path
 
-    def run(folder: Path) -> None:
-        peaks[folder] = peak_megabytes(folder.parent, *RUN, f"--model={folder}")
+    def time(self, case: Case) -> tuple[float, float]:
+        """The median milliseconds, and the megabytes of the largest process."""
+        amount = self.size[case.grows_with]
+        (self.folder / "test_case.py").write_text(f"import pytest\n{case.check}".format(n=amount))
+        times: list[float] = []
+        while len(times) < (1 if case.once else MOST_ROUNDS) and sum(times) < SECONDS_FOR_ROUNDS:
+            if case.before:
+                self._harness(case.before, amount)
+            start = time.perf_counter()
+            peak = self._harness(case.command, amount)
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times), peak
 
-    times = median_ms(*(partial(run, folder) for folder in folders), rounds=3)
-    return times, [peaks[folder] for folder in folders]
+    def _harness(self, command: str, amount: int) -> float:
+        values = {"farm": f"--farm={self.farm_file}", "python": sys.executable, "client": CLIENT}
+        words = [word.format(n=amount, **values) for word in shlex.split(command)]
+        return peak_megabytes(self.folder, "harness", *words)
 
 
-def growth(what: str, baseline: str, small: Path, large: Path) -> Iterator[Figure]:
-    (short, long), (less, more) = warm_runs(small, large)
-    yield Figure(f"warm driver suite, {what}", long, "ms", short, baseline, at_most=TENFOLD)
-    yield Figure(f"its memory, {what}", more, "MB", less, baseline, at_most=TENFOLD)
+@contextlib.contextmanager
+def project(size: Mapping[str, int]) -> Iterator[Project]:
+    with empty_folder() as folder:
+        # A child's peak memory starts from its parent's, so this process must stay small.
+        with ProcessPoolExecutor(1) as other_process:
+            other_process.submit(_write_inputs, folder, size).result()
+        with VirtualFarm(ssh=size["boards"]) as farm:
+            yield Project(folder, size, farm.farm_file)
 
 
-def write_farm(path: Path, count: int) -> Path:
-    board = "{kind: k, tags: [a, b], ssh: localhost, power: {on: pdu on, off: pdu off}}"
-    lines = [f"  board-{number}: {board}" for number in range(count)]
-    path.write_text("\n".join(["kinds: {k: u65-256}", "boards:", *lines]))
-    return path
+def _write_inputs(folder: Path, size: Mapping[str, int]) -> None:
+    from benchmarks import scale_inputs
+
+    scale_inputs.write(folder, size)
+
+
+def growth(cases: Sequence[Case]) -> Iterator[Figure]:
+    with project(USUAL) as usual, project(LARGE) as large:
+        for case in cases:
+            unit = case.grows_with
+            name, baseline = f"{case.name}, {LARGE[unit]:,} {unit}", f"for {USUAL[unit]}"
+            factor = LARGE[unit] / USUAL[unit]
+            (short, less), (long, more) = usual.time(case), large.time(case)
+            yield Figure(name, long, "ms", short, baseline, at_most=factor)
+            if case.memory:
+                yield Figure(f"{name}: memory", more, "MB", less, baseline, at_most=factor)
 
 
 def measure() -> Iterator[Figure]:
@@ -58,15 +81,5 @@ def measure() -> Iterator[Figure]:
             lambda: peak_megabytes(folder, "pytest", "--version"),
         )
         yield Figure("harness --help", ours, "ms", bare, "pytest --version", at_most=1)
-
-        farms = [write_farm(folder / f"{count}.yaml", count) for count in (8, 64)]
-        few, many = median_ms(*(partial(load_farm, farm) for farm in farms))
-        yield Figure("reading a farm file of 64 boards", many, "ms", few, "8 boards", at_most=8)
-
-        small, large = (write_models(folder / f"{n} models", n, 64, 2) for n in (10, 100))
-        yield from growth("100 models", "10 models", small, large)
-        # A child's peak memory starts from its parent's, so this process must stay small.
-        with ProcessPoolExecutor(1) as pool:
-            jobs = [pool.submit(write_models, folder / f"{n} layers", 1, 1000, n) for n in (5, 50)]
-        small, large = (job.result() for job in jobs)
-        yield from growth("a 50 MB model", "5 MB", small, large)
+        os.environ["HARNESS_CACHE"] = str(folder / "cache")
+        yield from growth(CASES)
