@@ -12,7 +12,7 @@ from _pytest.runner import runtestprotocol  # pytest has no public way to run a 
 from harness.config.farm import Timeouts
 from harness.errors import HarnessError, Unsupported
 from harness.farm.trial import Trial
-from harness.plugin.limit import Backstop, Expired, TimeLimit
+from harness.plugin.limit import Expired, TimeLimit, Watchdog
 from harness.plugin.recording import check_of
 from harness.plugin.session import kind_of
 from harness.results.check import Attempt
@@ -31,12 +31,12 @@ class Try:
 
 
 TRY = pytest.StashKey[Try]()
-BACKSTOP = pytest.StashKey[Backstop]()
+WATCHDOG = pytest.StashKey[Watchdog]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[BACKSTOP] = Backstop()
-    config.add_cleanup(config.stash[BACKSTOP].close)
+    config.stash[WATCHDOG] = Watchdog()
+    config.add_cleanup(config.stash[WATCHDOG].close)
 
 
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
@@ -61,7 +61,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def _limit_of(item: pytest.Item) -> TimeLimit:
-    limit = item.config.stash[BACKSTOP].limit = TimeLimit(_seconds_for(item))
+    limit = item.config.stash[WATCHDOG].limit = TimeLimit(_seconds_for(item))
     return limit
 
 
@@ -117,8 +117,8 @@ def _judged(item: pytest.Item, phase: str) -> Generator[None]:
         if isinstance(raised, pytest.exit.Exception):
             raise
         error = raised
+    current.limit.stop()  # In case it was interrupted just as it was being stopped.
     if current.limit.expired:
-        current.limit.stop()  # In case it expired just as it was being stopped.
         error = _expiry(current, error)
     elif current.trial and (error or phase != "setup"):
         skipped = error if isinstance(error, NO_FAILURE) else None
@@ -138,5 +138,5 @@ def _expiry(current: Try, error: BaseException | None) -> HarnessError:
 
 
 def pytest_enter_pdb(config: pytest.Config) -> None:
-    if limit := config.stash[BACKSTOP].limit:
+    if limit := config.stash[WATCHDOG].limit:
         limit.stop()

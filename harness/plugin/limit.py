@@ -15,8 +15,10 @@ from types import FrameType
 from harness.config.farm import Timeouts
 from harness.errors import Hang
 
-AGAIN = 1.0
-"""Seconds after which a check that caught the interruption gets another."""
+ALARM = signal.SIGVTALRM
+"""Checks and other plugins, such as pytest-timeout, have their own uses for SIGALRM."""
+ROUND = 1.0
+"""Seconds between looks at the limit. A check that catches one interruption gets another."""
 GRACE = 30
 
 
@@ -27,8 +29,7 @@ class Expired(BaseException):
 class TimeLimit:
     def __init__(self, seconds: float) -> None:
         self._seconds = self._left = seconds
-        self._deadline = 0.0
-        self._armed = False
+        self._deadline: float | None = None
         self.expired = False
         self.paused_for = 0.0
 
@@ -38,73 +39,71 @@ class TimeLimit:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """For one phase of the check. Tidying up after an expiry gets the whole time again."""
+        self._deadline = time.monotonic() + (self._seconds if self.expired else self._left)
         self.expired = False
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        handler = signal.signal(signal.SIGALRM, self._expire)
-        self._start()
         try:
             yield
         finally:
             self.stop()
-            signal.signal(signal.SIGALRM, handler)
-            self._left = self._seconds if self.expired else self._left
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Waiting for a board, and recovering it, have limits of their own."""
-        armed, start = self._armed, time.monotonic()
+        was_running, start = self._deadline is not None, time.monotonic()
         self.stop()
         try:
             yield
         finally:
             self.paused_for += time.monotonic() - start
-            if armed:
-                self._start()
+            if was_running:
+                self._deadline = time.monotonic() + self._left
 
     def remaining(self) -> float | None:
         """None while it isn't running, and negative once it is overdue."""
-        return self._deadline - time.monotonic() if self._armed else None
-
-    def _start(self) -> None:
-        self._deadline = time.monotonic() + self._left
-        self._armed = True
-        signal.setitimer(signal.ITIMER_REAL, self._left, AGAIN)
+        deadline = self._deadline
+        return None if deadline is None else deadline - time.monotonic()
 
     def stop(self) -> None:
-        if self._armed:
-            self._armed = False
-            self._left = signal.setitimer(signal.ITIMER_REAL, 0)[0] or AGAIN
-
-    def _expire(self, _: int, frame: FrameType | None) -> None:
-        __tracebackhide__ = True
-        self.expired = self.expired or self._armed
-        if self._armed and not _is_importing(frame):
-            raise Expired
+        if (left := self.remaining()) is not None:
+            self._left, self.expired, self._deadline = left, left <= 0, None
 
 
-class Backstop:
-    """Native code can't be interrupted, so well past the limit the process ends, showing where.
+class Watchdog:
+    """Interrupts a check that is past its limit.
 
-    faulthandler's timer fires even if that code holds the GIL. Setting it starts a thread, which
-    is too slow to do for each check, so it is set once a second.
+    Native code can't be interrupted, so well past the limit the process ends, showing where.
+    faulthandler's timer does that even while such code holds the GIL.
     """
 
     def __init__(self) -> None:
         self.limit: TimeLimit | None = None
+        self._can_interrupt = threading.current_thread() is threading.main_thread()
+        if self._can_interrupt:
+            signal.signal(ALARM, self._interrupt)
         self._stderr = os.dup(2)  # While it isn't captured.
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._wind, name="backstop", daemon=True)
+        self._thread = threading.Thread(
+            target=self._watch, args=[threading.get_ident()], name="watchdog", daemon=True
+        )
         self._thread.start()
 
-    def _wind(self) -> None:
+    def _remaining(self) -> float:
+        left = self.limit.remaining() if self.limit else None
+        return Timeouts().check if left is None else left
+
+    def _watch(self, runner: int) -> None:
         while not self._closed.is_set():
-            left = self.limit.remaining() if self.limit else None
-            seconds = GRACE + (Timeouts().check if left is None else left)
-            faulthandler.dump_traceback_later(max(seconds, 0.01), exit=True, file=self._stderr)
-            self._closed.wait(AGAIN)
+            left = self._remaining()
+            faulthandler.dump_traceback_later(max(left + GRACE, 0.01), exit=True, file=self._stderr)
+            if left <= 0 and self._can_interrupt:
+                signal.pthread_kill(runner, ALARM)
+            self._closed.wait(left if 0 < left < ROUND else ROUND)
         faulthandler.cancel_dump_traceback_later()
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if self._remaining() <= 0 and not _is_importing(frame):
+            raise Expired
 
     def close(self) -> None:
         self._closed.set()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.commands import checks as recorded
 from tests.commands import harness
 from tests.farm.rig import Lab, board_of, until
 
@@ -125,12 +126,41 @@ harness.plugin.limit.GRACE = 0
 
 @pytest.mark.time_limit(0.1)
 def test_deaf():
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [harness.plugin.limit.ALARM])
     time.sleep(600)
 """)
     done = harness("run", "test_it.py", "--no-report", cwd=tmp_path, timeout=100)
     assert done.returncode == 1
     assert "in test_deaf" in done.stdout
+
+
+def test_the_time_limit_and_other_alarms_leave_each_other_alone(tmp_path):
+    (tmp_path / "conftest.py").write_text("""
+import pytest, signal
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):  # As pytest-timeout does.
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the plugin's alarm"))
+    signal.alarm(2)
+    return (yield)
+""")
+    (tmp_path / "test_it.py").write_text("""
+import pytest, signal, time
+
+@pytest.mark.time_limit(30)
+def test_outer_alarm():
+    time.sleep(600)
+
+@pytest.mark.time_limit(0.5)
+def test_own_alarm():
+    signal.alarm(0)
+    time.sleep(600)
+""")
+    harness("run", "test_it.py", "--no-report", cwd=tmp_path, timeout=100)
+    assert [check["message"].splitlines()[0] for check in recorded(tmp_path)] == [
+        "the plugin's alarm",
+        "the check ran past its time limit of 0.5 s",
+    ]
 
 
 def test_checks_that_provoke_faults_run_last_and_only_where_recovery_is_possible(stack, tmp_path):
