@@ -15,6 +15,9 @@ from harness.results.run import Run
 
 RESULTS = "allure-results"
 SINGLE_LABELS = {"parentSuite", "suite", "subSuite", "host", "thread"}
+ID_LABELS = {"ALLURE_ID": "as_id", "AS_ID": "as_id"}
+"""Allure shows all checks with one such id as tries of one test, so a pass could hide a failure.
+Under the name that `allure.id` gives it, an id is only a label."""
 CAVEATS = {"emulator": "no driver tested", "virtual": "no silicon", "simulator": "no silicon"}
 CATEGORIES = [
     {
@@ -27,7 +30,7 @@ CATEGORIES = [
 
 
 def history_id(key: str) -> str:
-    """Allure 2 takes this as given. Allure 3 works out its own, which comes to the same."""
+    """What Allure works out from our testCaseId. Its older versions take this as given."""
     return f"{_md5(_md5(key))}.{_md5('')}"
 
 
@@ -84,10 +87,13 @@ def write_run(results: Path, run: Run) -> None:
         if where and where.place != "emulator"
         for part, version in where.versions.items()
     }
-    lines = [
-        f"{name.replace(' ', '.')}={' '.join(value.split())}\n" for name, value in facts.items()
-    ]
+    lines = [f"{_escaped(name)}={_escaped(value)}\n" for name, value in facts.items()]
     (results / "environment.properties").write_text("".join(lines), "utf-8")
+
+
+def _escaped(text: str) -> str:
+    """For a Java properties file."""
+    return re.sub(r"[\\ :=#!]", r"\\\g<0>", " ".join(text.split()))
 
 
 def _body(node: Check | Step) -> dict[str, Any]:
@@ -143,7 +149,10 @@ def _labels(check: Check) -> list[tuple[str, str]]:
         "tag": check.place,
     }
     replaced = SINGLE_LABELS.intersection(name for name, _ in check.labels)
-    return [*check.labels, *((n, v) for n, v in ours.items() if v and n not in replaced)]
+    theirs = [(ID_LABELS.get(name, name), value) for name, value in check.labels]
+    return theirs + [
+        (name, value) for name, value in ours.items() if value and name not in replaced
+    ]
 
 
 def _remarks(check: Check) -> list[dict[str, object]]:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from harness.errors import Unsupported
+from harness.results import pages
 from harness.results.allure import CATEGORIES, RESULTS, history_id
 from harness.results.check import key_of
 from harness.results.history import PastRun, Result
@@ -25,13 +26,9 @@ CHARTS = [
     {"type": "statusDynamics", "title": "Runs over time"},
     {"type": "statusTransitions", "title": "Newly failing and fixed"},
 ]
-# Allure 3 adds Google's tag whatever it is told. The policy also stops what else it might fetch.
+# Allure 3 adds Google's tag whatever it is told.
 TRACKER = re.compile(
     rb"<script[^>]*googletagmanager[^>]*>\s*</script>\s*<script>[^<]*gtag\([^<]*</script>"
-)
-POLICY = (
-    b'<meta http-equiv="Content-Security-Policy" '
-    b"content=\"default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'\">"
 )
 # Allure 3's script may start before the page's data is parsed. It then looks for files, and shows
 # nothing, unless this tells it that there is data to wait for.
@@ -62,8 +59,9 @@ def generate(folder: Path, title: str, past: Sequence[PastRun]) -> bytes:
         raise Unsupported(f"Allure made no page: {output}")
     html = TRACKER.sub(b"", page.read_bytes())
     html = UNREAD.sub(b"", html) if PINNED in program else html
-    additions = POLICY + DATA_FOLLOWS if b"window.allureReportData" in html else POLICY
-    return html.replace(b"<head>", b"<head>" + additions, 1)
+    if b"window.allureReportData" in html:
+        html = html.replace(b"<head>", b"<head>" + DATA_FOLLOWS, 1)
+    return pages.packed(title, html)
 
 
 def _run(arguments: list[str], folder: Path) -> str:

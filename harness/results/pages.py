@@ -1,6 +1,8 @@
 """Our own HTML pages. Whatever goes into one is escaped, and none loads anything."""
 
+import base64
 import functools
+import gzip
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +17,12 @@ PLOT_WIDTH, PLOT_HEIGHT = 400, 44
 
 def render(page: str, **values: object) -> bytes:
     return _templates().get_template(f"{page}.html").render(values).encode()
+
+
+def packed(title: str, page: bytes) -> bytes:
+    """A page that unpacks itself into this one. Allure's are large, and mostly repetition."""
+    text = base64.b64encode(gzip.compress(page, compresslevel=4)).decode()
+    return render("packed", title=title, packed=Markup(text))
 
 
 def plot(points: Sequence[tuple[float, float]]) -> Markup:

@@ -1,6 +1,7 @@
 """Build what people read: the Allure report, and an overview with the run's trends."""
 
-import copy
+import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 from harness.config.selection import Selection
 from harness.errors import HarnessError, Unsupported
 from harness.results import allure, allure_html, history, pages, summary, trends
-from harness.results.check import Check
+from harness.results.check import DID_NOT_RUN, Check
 from harness.results.folder import SUMMARY, finished_run
 from harness.results.history import Line, PastRun
+from harness.results.regression import tracked
 from harness.results.run import Run, replace_file
 from harness.results.trends import Change
 
@@ -39,7 +41,8 @@ def build(path: Path, selection: Selection) -> Iterator[str]:
     yield f"Overview and trends: {summary.shown(path / OVERVIEW)}"
     try:
         yield f"Building the report with {Path(allure_html.command()[-1]).name}..."
-        checks = [(path, check) for check in (*_annotated(run, changes, cycles), *run.not_run)]
+        _annotate(run, changes, cycles)
+        checks = [(path, check) for check in (*run.checks, *run.not_run)]
         replace_file(path / REPORT, allure_page(f"Ethos-U run {run.id}", run, checks, past))
         yield f"Report: {summary.shown(path / REPORT)}"
     except Unsupported as error:
@@ -53,34 +56,29 @@ def allure_page(
     """The report on some checks, each with its run's folder. Those folders stay as they are."""
     with tempfile.TemporaryDirectory(prefix="harness-allure-") as name:
         scratch = Path(name)
-        (scratch / allure.RESULTS).mkdir()
+        results = scratch / allure.RESULTS
+        results.mkdir()
         for folder, check in checks:
             if not check.status:  # Allure shows it as unknown. Left out, all would look green.
-                check.message, check.start = "This check did not run.", run.stop
+                check.message, check.start = DID_NOT_RUN, run.stop
             for file in (a.file for node in check.walk() for a in node.attachments if a.file):
-                _copy(folder, scratch, f"{allure.RESULTS}/{Path(file).name}")
+                with contextlib.suppress(FileNotFoundError):  # Allure shows it as missing.
+                    shutil.copy(folder / allure.RESULTS / Path(file).name, results)
             allure.store_attachments(scratch, check)
-            allure.write_result(scratch / allure.RESULTS, check)
-        allure.write_run(scratch / allure.RESULTS, run)
+            allure.write_result(results, check)
+        allure.write_run(results, run)
         return allure_html.generate(scratch, title, past)
 
 
-def _copy(source: Path, destination: Path, file: str) -> None:
-    if (source / file).exists():
-        (destination / file).write_bytes((source / file).read_bytes())
-
-
-def _annotated(
+def _annotate(
     run: Run, changes: Sequence[Change], cycles: dict[Line, list[tuple[float, float]]]
-) -> list[Check]:
-    checks = {id(check): copy.deepcopy(check) for check in run.checks}
-    for change in changes:
-        check = checks[id(change.check)]
-        check.labels.append(("tag", change.tag))
-        if change.detail:
-            check.note(change.detail)
-    for check in checks.values():
-        for figure in (f for f in check.figures if f.name == "cycles" and f.noise is not None):
+) -> None:
+    """Add to the checks what only their history knows."""
+    for tag, check, detail in changes:
+        check.labels.append(("tag", tag))
+        if detail:
+            check.note(detail)
+    for check in run.checks:
+        for figure in (figure for figure in tracked(check) if figure.name == "cycles"):
             if points := cycles.get(Line(check.model, check.kind, check.place, figure.estimate)):
                 check.attach("cycles over time.svg", pages.plot(points))
-    return list(checks.values())

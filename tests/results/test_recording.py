@@ -119,7 +119,7 @@ def test_every_report_has_every_check_once_with_its_outcome(mixed):
     assert {n: r["status"] for n, r in mixed.allure().items()} == {
         name: status for name, (status, _) in EXPECTED.items()
     }
-    assert {n: [e.tag for e in c if e.tag != "properties"] for n, c in mixed.junit().items()} == {
+    assert {n: [e.tag for e in c if e.tag != "system-out"] for n, c in mixed.junit().items()} == {
         name: [JUNIT_TAGS[status]] if status in JUNIT_TAGS else []
         for name, (status, _) in EXPECTED.items()
     }
@@ -255,7 +255,9 @@ def test_a_killed_run_keeps_its_results_and_one_beside_it_leaves_it_alone(projec
     project.harness("report", killed.name)
     (project.folder / "artifacts/latest").unlink()
     (project.folder / "artifacts/latest").symlink_to(killed)
-    assert list(project.checks()) == list(project.junit()) == ["test_first"]
+    assert list(project.checks()) == ["test_first"]
+    outcomes = {name: [part.tag for part in case] for name, case in project.junit().items()}
+    assert outcomes == {"test_first": [], "test_second": ["skipped"]}
     assert [check["id"] for check in project.record()["not_run"]] == ["test_slow.py::test_second"]
     assert "This run was killed" in (killed / "overview.html").read_text()
 

@@ -1,6 +1,7 @@
 """The HTML that people read, and the folders that are pruned."""
 
 import base64
+import gzip
 import json
 import os
 import re
@@ -8,23 +9,28 @@ import shutil
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from harness.errors import UsageError
 from harness.results.folder import RunFolder, finished_run
 from harness.results.pruning import DAY, prune
+from harness.results.report import allure_page
 from tests.needs import program
 from tests.results.browser import visit
 from tests.results.project import check, run
 
 ALLURE_2 = "allure-commandline@2.46.2"
 TESTS = """
-    import os, pytest
+    import allure, os, pytest
     from harness.errors import NpuFault
 
+    @allure.label("ALLURE_ID", "7")
     def test_breaks():
         if os.environ["NIGHT"] == "2":
             raise NpuFault("<img src=http://127.0.0.1:1/x onerror=alert(1)>")
 
+    @allure.id("7")
+    @allure.label("ALLURE_ID", "7")
     def test_mends():
         assert os.environ["NIGHT"] == "2"
 
@@ -44,6 +50,11 @@ def two_nights(project, **environment):
     return result
 
 
+def unpacked(path):
+    packed = re.search(r'type="application/gzip">([^<]*)', path.read_text())[1]
+    return gzip.decompress(base64.b64decode(packed)).decode()
+
+
 def embedded_results(page):
     """Allure keeps its data files in the page, in base64."""
     files = re.findall(r"""['"]data/test-(?:results|cases)/\w+\.json['"],\s*['"](.+?)['"]""", page)
@@ -55,7 +66,7 @@ def test_allure_3_has_trends_and_categories_and_fetches_nothing(project, tmp_pat
     result = two_nights(project, PATH=os.environ["PATH"])
     assert "Report: " in result.stdout
 
-    results = embedded_results((project.latest / "report.html").read_text())
+    results = embedded_results(unpacked(project.latest / "report.html"))
     assert results.pop("test_stops")["status"] == "unknown"
     assert {name: r["transition"] for name, r in results.items()} == {
         "test_breaks": "regressed",
@@ -73,18 +84,31 @@ def test_the_browser_would_see_a_request(tmp_path):
     assert "http://127.0.0.1:2/x" in visit(tmp_path / "page.html", tmp_path).requests
 
 
-def test_allure_2_on_the_path_has_trends_too(project):
+def test_allure_2_on_the_path_has_trends_too(project, tmp_path_factory):
     program("java", "default-jre-headless")
     npx = program("npx", "npm")
     project.write("bin/allure", f'#!/bin/sh\nexec {npx} -y --prefer-offline {ALLURE_2} "$@"\n')
     (project.folder / "bin/allure").chmod(0o755)
     two_nights(project, PATH=f"{project.folder / 'bin'}:{os.environ['PATH']}")
 
-    page = (project.latest / "report.html").read_text()
+    page = unpacked(project.latest / "report.html")
     results = embedded_results(page)
     assert (results["test_breaks"]["newFailed"], results["test_mends"]["newPassed"]) == (True, True)
     assert [c["name"] for c in results["test_breaks"]["extra"]["categories"]] == ["NPU faults"]
     assert "googletagmanager" not in page
+    seen = visit(project.latest / "report.html", tmp_path_factory.mktemp("browser"))
+    assert re.search(r">\s*NPU faults\s*<", seen.dom)
+    assert seen.requests == []
+
+
+def test_allure_shows_a_runs_facts_as_they_are(tmp_path):
+    program("npx", "npm")
+    facts = {"vela for a=b": "C:\\users\\zoë #1", "verdict": "QUALIFIED: 1.4\\"}
+    night = replace(run(0, check("test_a")), environment=facts)
+    (tmp_path / "page.html").write_bytes(allure_page("A run", night, [(tmp_path, night.checks[0])]))
+    [data] = re.findall(r'allure_environment.json","(.+?)"', unpacked(tmp_path / "page.html"))
+    shown = {fact["name"]: fact["values"][0] for fact in json.loads(base64.b64decode(data))}
+    assert shown == facts | {"a.driver_build": "1"}
 
 
 def test_without_allure_one_line_says_how_to_get_it_and_the_trends_are_still_there(project):
