@@ -44,7 +44,7 @@ def command(
     atexit.register(gc.freeze)
     import ethosu.vela  # noqa: F401  Both processes need it.
 
-    from harness.model.child import prepare
+    from harness.model.nursery import prepare
 
     # Vela loads on another core while the rest of us does.
     prepare("ethosu.vela.vela", "harness.model.vela_process")

@@ -47,7 +47,7 @@ def _main(arguments: list[str], folder: Path) -> int:
     from ethosu.vela.vela import main
 
     os.chdir(folder)
-    log = os.open("stdout.txt", os.O_WRONLY | os.O_CREAT)
+    log = os.open("stdout.txt", os.O_WRONLY | os.O_CREAT, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
     # Its C++ core prints too, and a held-back line would land among that one's.

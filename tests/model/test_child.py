@@ -1,6 +1,10 @@
 import contextlib
+import importlib
 import os
+import select
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -40,3 +44,39 @@ def test_each_child_starts_clean(child, tmp_path):
     child.close()
     with contextlib.closing(Child()) as second:
         assert second.call(os.getcwdb, timeout=60) != bytes(tmp_path)
+
+
+def test_children_work_side_by_side(child):
+    with contextlib.closing(Child()) as second:
+        with pytest.raises(Failed):
+            second.call(os.abort, timeout=60)
+        assert child.call(len, bytes(5 << 20), timeout=60) == 5 << 20
+
+
+def test_a_failure_quotes_only_what_its_own_call_printed(child):
+    child.call(os.write, 2, b"earlier\n", timeout=60)
+    with pytest.raises(Failed, match=r"it crashed \(the reason\)"):
+        child.call(exec, "import os; os.write(2, b'the reason'); os.abort()", timeout=60)
+
+
+def test_a_module_that_does_not_import_is_named():
+    with contextlib.closing(Child("nonesuch")) as child, pytest.raises(Failed, match="nonesuch"):
+        child.call(importlib.import_module, "nonesuch", timeout=60)
+
+
+def test_a_busy_child_ends_with_the_process_that_started_it(tmp_path):
+    """The child holds a named pipe open, so the pipe's end is the child's."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    endless = f"held = open({str(pipe)!r}, 'w'); import signal; signal.pause()"
+    program = f"from harness.model.child import Child; Child().call(exec, {endless!r}, timeout=600)"
+    with subprocess.Popen([sys.executable, "-c", program]) as parent, pipe.open() as held:
+        parent.kill()
+        assert select.select([held], [], [], 60)[0]
+
+
+def test_a_nursery_that_has_ended_is_replaced(child):
+    nursery = child.call(os.getppid, timeout=60)
+    os.kill(nursery, signal.SIGKILL)
+    os.waitid(os.P_PID, nursery, os.WEXITED | os.WNOWAIT)
+    with contextlib.closing(Child()) as second:
+        assert second.call(os.getppid, timeout=60) != nursery
