@@ -1,12 +1,14 @@
 """A vendor's Vela .ini file.
 
-Vela reads it twice: with Python's ConfigParser, and with a parser of its own that drops the rest
-of the file at a # comment or a colon, and misses a key in another case. So it gets a plain copy.
+Vela reads it twice: with Python's ConfigParser, and with a parser of its own. That one drops the
+rest of the file at a # comment or a colon, and misses a key in another case. It also inherits only
+from earlier sections, and over the keys above the `inherit` line. So Vela gets a plain copy.
 """
 
 from __future__ import annotations
 
 import configparser
+import graphlib
 from pathlib import Path
 
 from harness.config.reader import suggestion
@@ -34,7 +36,16 @@ def read(paths: list[Path]) -> Sections:
         except configparser.Error as error:
             reason = " ".join(str(error).split())[:300]
             raise ConfigError(f"{path}: this is no .ini file that Vela reads: {reason}") from None
-    return {name: dict(parser[name]) for name in parser.sections()}
+    return _parents_first({name: dict(parser[name]) for name in parser.sections()}, paths[-1])
+
+
+def _parents_first(sections: Sections, path: Path) -> Sections:
+    parents = {name: {values.get("inherit", "")} for name, values in sections.items()}
+    try:
+        order = list(graphlib.TopologicalSorter(parents).static_order())
+    except graphlib.CycleError as cycle:
+        raise ConfigError(f"{path}: [{cycle.args[1][0]}] inherits from itself") from None
+    return {name: sections[name] for name in order if name in sections}
 
 
 def choose(sections: Sections, group: str, wanted: str | None, path: Path) -> str:
@@ -53,7 +64,7 @@ def plain_text(sections: Sections) -> str:
     lines = []
     for name, values in sections.items():
         lines.append(f"[{name}]\n")
-        for key, value in values.items():
+        for key, value in sorted(values.items(), key=lambda item: item[0] != "inherit"):
             start, bar, rest = key.partition("_")
             lines.append(f"{MEMORIES.get(start, start)}{bar}{rest}={value}\n")
     return "".join(lines)

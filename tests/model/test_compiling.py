@@ -100,6 +100,19 @@ def test_an_ini_compiles_alike_however_it_is_typed(model, tmp_path):
             assert (folder / name).read_bytes() == (arms / name).read_bytes(), spelling
 
 
+@pytest.mark.parametrize("parent_first", [True, False])
+def test_a_section_overrides_its_parent_in_any_order(model, tmp_path, parent_first):
+    def summary(*sections):
+        (ini := tmp_path / "board.ini").write_text("".join(sections))
+        folder = run_vela(model, U55, Vela("Slow", "Shared_Sram", config=ini))
+        return (folder / "summary.csv").read_text()
+
+    title, parent = "[System_Config.Slow]\n", "inherit=System_Config.Ethos_U55_High_End_Embedded\n"
+    arms, slow = ARM_INI.read_text() + "\n", "OffChipFlash_clock_scale=0.01\n"
+    sections = [arms, title + slow + parent] if parent_first else [title + parent + slow, arms]
+    assert summary(*sections) == summary(arms, title, parent, slow) != summary(arms, title, parent)
+
+
 def test_an_ini_with_one_choice_needs_no_names(model, tmp_path):
     (ini := tmp_path / "board.ini").write_text(
         "[System_Config.Board]\ncore_clock=1e8\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
@@ -111,7 +124,11 @@ def test_an_ini_with_one_choice_needs_no_names(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", r"no \[System_Config.NAME\]"), ("[A]\n[A]", r"line 2\]: section 'A' already exists")],
+    [
+        ("", r"no \[System_Config.NAME\]"),
+        ("[A]\n[A]", r"line 2\]: section 'A' already exists"),
+        ("[A]\ninherit=B\n[B]\ninherit=A", "inherits from itself"),
+    ],
 )
 def test_a_broken_ini_is_named(model, tmp_path, text, message):
     (ini := tmp_path / "board.ini").write_text(text)
