@@ -21,7 +21,7 @@ SINGLE_PRECISION = 2.0**-22
 """The most that a product and a quotient of float32 scales can be off, with room for the nudge."""
 NEAR_TIE = 2 * 0.75 / 256
 """A comparison's operands are rounded twice, to 256ths, which moves each by up to 3/4 of one."""
-COMPARISONS = {
+COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
     "EQUAL": np.equal,
     "NOT_EQUAL": np.not_equal,
     "GREATER": np.greater,

@@ -11,13 +11,11 @@ from typing import NamedTuple
 from harness.analysis.deadline import Deadline, OutOfTime
 from harness.analysis.roundings import Layer, is_known_rounding
 from harness.config.farm import Vela
-from harness.emulator import Emulator
 from harness.errors import HarnessError, ModelError, NpuFault
 from harness.model import Cut, Mismatch, Model, compare, compile_model, cut, layer_outputs, run_vela
 from harness.model.arrays import Array, as_arrays
-from harness.model.graph import TYPES
 from harness.npu.accelerators import Accelerator
-from harness.runtime.executor import Executor
+from harness.runtime.emulation import Emulation
 
 Runner = Callable[[Model, Sequence[Array]], Sequence[Array]]
 """Runs a model somewhere, from its initial state."""
@@ -57,10 +55,9 @@ class Elusive(Exception):
 
 
 def emulate(model: Model, inputs: Sequence[Array], timeout: float = 60) -> list[Array]:
-    assert model.accelerator
     try:
-        with Executor(model, Emulator(model.accelerator)) as executor:
-            outputs, _ = executor.run([array.tobytes() for array in inputs], timeout=timeout)
+        with Emulation(model) as emulation:
+            outputs, _ = emulation.run([array.tobytes() for array in inputs], timeout=timeout)
     except Exception as error:  # A bug of ours must not replace the verdict on a board.
         raise NpuFault(str(error) if isinstance(error, HarnessError) else repr(error)) from error
     return as_arrays(model.outputs, outputs)
@@ -106,7 +103,7 @@ class Cuts:
             if not (found := self._check(index, values)):
                 continue
             if set(operator.outputs).isdisjoint(opened.outputs):
-                values |= zip(self._arrays(operator.outputs), found.expected, strict=True)
+                values |= zip(self.source.graph.arrays_made(operator), found.expected, strict=True)
             elif self._is_rounding(found):
                 roundings.append(found)
             else:
@@ -137,7 +134,7 @@ class Cuts:
     def _opened(self) -> Cut:
         """Every layer as an output, but for those that Vela would fuse and never write (PAD)."""
         last = len(self.source.operators) - 1
-        made = [i for operator in self.source.operators for i in self._arrays(operator.outputs)]
+        made = self.source.graph.arrays_made(*self.source.operators)
         opened = cut(self.source, 0, last, made)
         graph = self.compiled(opened.model).graph
         written = {index for operator in graph.operators for index in operator.outputs}
@@ -159,7 +156,7 @@ class Cuts:
 
     def _check(self, index: int, values: dict[int, Array]) -> Finding | None:
         operator = self.source.operators[index]
-        outputs = self._arrays(operator.outputs)
+        outputs = self.source.graph.arrays_made(operator)
         as_before = [
             values[i].tobytes() == self.reference[i].tobytes()
             for i in (*operator.inputs, *outputs)
@@ -197,6 +194,3 @@ class Cuts:
         with self.deadline.step() as timeout:
             folder = run_vela(piece.model, self.accelerator, self.vela, timeout=timeout)
         return bool(Model.load(folder / "model.tflite").accelerator)
-
-    def _arrays(self, tensors: Sequence[int]) -> list[int]:
-        return [i for i in tensors if TYPES.get(self.source.tensors[i].dtype)]

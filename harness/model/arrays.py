@@ -28,7 +28,7 @@ def as_arrays(tensors: Sequence[Tensor], data: Sequence[Array | bytes]) -> list[
 def load_array(path: Path) -> Array:
     """A .npy file, mapped so that neither a large stack nor a false header fills memory."""
     try:
-        return np.lib.format.open_memmap(path, "r")
+        return np.asarray(np.lib.format.open_memmap(path, "r"))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or str(error)).lower()}") from None
     except Exception:  # NumPy's header parser raises several kinds, in words for its own authors.
@@ -38,21 +38,23 @@ def load_array(path: Path) -> Array:
 
 def fitted(tensor: Tensor, array: Array, what: object) -> Array:
     """`array` in the tensor's shape and byte order. Only dimensions of 1 may differ."""
-    if array.dtype.name != tensor.dtype or _essential(array.shape) != _essential(tensor.shape):
+    if not _fits(tensor, array):
         raise _misfit(tensor, array, what)
     return np.asarray(array, tensor.dtype, order="C").reshape(tensor.shape)
 
 
 def stacked(tensor: Tensor, array: Array, what: object) -> Array:
     """One input, or several along a first axis, as an array of inputs."""
-    stack = array[None] if _essential(array.shape) == _essential(tensor.shape) else array
-    if (
-        array.dtype.name != tensor.dtype
-        or not (stack.ndim and len(stack))
-        or _essential(stack.shape[1:]) != _essential(tensor.shape)
-    ):
+    if _fits(tensor, array):
+        return array[None]
+    if not (array.ndim and len(array) and _fits(tensor, array[0, ...])):
         raise _misfit(tensor, array, what)
-    return stack
+    return array
+
+
+def _fits(tensor: Tensor, array: Array) -> bool:
+    same_shape = array.shape == tensor.shape or _essential(array.shape) == _essential(tensor.shape)
+    return same_shape and array.dtype.newbyteorder("=") == tensor.dtype
 
 
 def _essential(shape: Sequence[int]) -> list[int]:

@@ -11,7 +11,19 @@ from ai_edge_litert import schema_py_generated as schema
 
 from harness.errors import ModelError
 from harness.model.file import Model
-from harness.model.graph import TYPES, Graph
+from harness.model.graph import Graph
+from harness.model.reader import read_buffers
+
+ROOM_FOR_TABLES = 1 << 16
+
+
+class Part(NamedTuple):
+    """Some operators of one graph, with the tensors that go in and come out."""
+
+    graph: int
+    operators: range
+    inputs: Sequence[int]
+    outputs: Sequence[int]
 
 
 class Cut(NamedTuple):
@@ -22,12 +34,17 @@ class Cut(NamedTuple):
 
 
 def unpack(model: Model) -> Any:
-    """The schema's ModelT, to change and give to `pack`."""
-    return schema.ModelT.InitFromPackedBuf(bytearray(model.data), 0)
+    """The schema's ModelT, to change and give to `pack`. Its buffers are views of the file."""
+    tree = schema.ModelT.InitFromPackedBuf(model.data, 0)
+    tree.buffers = [AlignedBuffer(data) for data in read_buffers(model.data)]
+    return tree
 
 
 def pack(tree: Any, name: str = "model") -> Model:
-    builder = flatbuffers.Builder(1024)
+    # The builder grows by doubling and copying, so it starts with room for the buffers.
+    builder = flatbuffers.Builder(
+        ROOM_FOR_TABLES + sum(buffer.data.size for buffer in tree.buffers)
+    )
     builder.Finish(tree.Pack(builder), file_identifier=b"TFL3")
     return Model(builder.Output(), name)
 
@@ -58,9 +75,9 @@ def cut(
     """
     whole = model.graphs[graph]
     inputs = _taken(whole, first, last)
-    outputs = tuple(results(whole, first, last, whole.outputs) if outputs is None else outputs)
+    outputs = tuple(results(whole, first, last) if outputs is None else outputs)
     try:
-        tree = _extract(model, graph, range(first, last + 1), inputs, outputs)
+        tree = _extract(model, Part(graph, range(first, last + 1), inputs, outputs))
         return Cut(pack(tree, f"{model.name}[{first}-{last}]"), inputs, outputs)
     except Exception as error:  # Options are first read here, by code that checks nothing.
         raise ModelError(f"{model}: the model is damaged: {error}") from error
@@ -74,36 +91,31 @@ def _taken(graph: Graph, first: int, last: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys([*(i for i in graph.inputs if i in outside), *sorted(outside)]))
 
 
-def results(graph: Graph, first: int, last: int, wanted: Sequence[int]) -> list[int]:
-    """What these operators make that is `wanted`, that later ones take, or that the last makes."""
+def results(graph: Graph, first: int, last: int) -> list[int]:
+    """What these operators make for the graph or for later ones, and all that the last makes."""
     later = {index for operator in graph.operators[last + 1 :] for index in operator.inputs}
-    needed = {*wanted, *graph.operators[last].outputs, *later}
-    made = [index for operator in graph.operators[first : last + 1] for index in operator.outputs]
-    return [index for index in made if index in needed and TYPES.get(graph.tensors[index].dtype)]
+    needed = {*graph.outputs, *graph.operators[last].outputs, *later}
+    return [i for i in graph.arrays_made(*graph.operators[first : last + 1]) if i in needed]
 
 
-def _extract(
-    model: Model, graph: int, chosen: range, inputs: Sequence[int], outputs: Sequence[int]
-) -> Any:
+def _extract(model: Model, main: Part) -> Any:
     """Only what is kept is unpacked, so that cutting a model to pieces takes linear time."""
     file = schema.Model.GetRootAs(model.data, 0)
     tree = schema.ModelT()
     tree.version, tree.buffers = 3, [AlignedBuffer()]
     codes = range(file.OperatorCodesLength())
     tree.operatorCodes = [schema.OperatorCodeT.InitFromObj(file.OperatorCodes(i)) for i in codes]
-    parts = [(graph, chosen, inputs, outputs)]
-    if any(model.graphs[graph].operators[i].calls for i in chosen):
+    parts = [main]
+    if any(model.graphs[main.graph].operators[i].calls for i in main.operators):
         others = list(enumerate(model.graphs))[1:]
-        parts += [(i, range(len(g.operators)), g.inputs, g.outputs) for i, g in others]
-    tree.subgraphs = [
-        _subgraph(file.Subgraphs(index), model.graphs[index], tree.buffers, *part)
-        for index, *part in parts
-    ]
+        parts += [Part(i, range(len(g.operators)), g.inputs, g.outputs) for i, g in others]
+    tree.subgraphs = [_subgraph(model, file, part, tree.buffers) for part in parts]
     return tree
 
 
-def _subgraph(stored: Any, graph: Graph, buffers: list[AlignedBuffer], *part: Any) -> Any:
-    chosen, inputs, outputs = part
+def _subgraph(model: Model, file: Any, part: Part, buffers: list[AlignedBuffer]) -> Any:
+    """Its constants are added to `buffers`."""
+    stored, graph = file.Subgraphs(part.graph), model.graphs[part.graph]
     numbers: dict[int, int] = {}
 
     def renumbered(indices: Sequence[int] | None) -> list[int]:
@@ -111,15 +123,16 @@ def _subgraph(stored: Any, graph: Graph, buffers: list[AlignedBuffer], *part: An
         return [numbers.setdefault(i, len(numbers)) if i >= 0 else i for i in listed]
 
     subgraph = schema.SubGraphT()
-    subgraph.inputs, subgraph.outputs = renumbered(inputs), renumbered(outputs)
-    subgraph.operators = [schema.OperatorT.InitFromObj(stored.Operators(i)) for i in chosen]
+    subgraph.inputs, subgraph.outputs = renumbered(part.inputs), renumbered(part.outputs)
+    subgraph.operators = [schema.OperatorT.InitFromObj(stored.Operators(i)) for i in part.operators]
     for operator in subgraph.operators:
         operator.inputs = renumbered(operator.inputs)
         operator.outputs = renumbered(operator.outputs)
         operator.intermediates = renumbered(operator.intermediates) or None
     subgraph.tensors = [schema.TensorT.InitFromObj(stored.Tensors(i)) for i in numbers]
     for index, tensor in zip(numbers, subgraph.tensors, strict=True):
-        data = graph.tensors[index].data
-        tensor.buffer = len(buffers) if data else 0
-        buffers += [AlignedBuffer(data)] if data else []
+        tensor.buffer = 0
+        if data := graph.tensors[index].data:
+            tensor.buffer = len(buffers)
+            buffers.append(AlignedBuffer(data))
     return subgraph

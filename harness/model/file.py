@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.errors import ModelError, NpuFault
 from harness.model.flatbuffer import Damaged
-from harness.model.graph import FIRST_OPERAND, TYPES, Graph, Operator
+from harness.model.graph import FIRST_OPERAND, Graph, Operator
 from harness.model.reader import read_graphs
 from harness.npu.accelerators import Accelerator
 
@@ -76,7 +76,7 @@ class Model:
 
     def require_plain_arrays(self) -> None:
         for tensor in (*self.inputs, *self.outputs):
-            if not TYPES.get(tensor.dtype):
+            if not tensor.is_array:
                 raise ModelError(f'{self}: "{tensor.name}" is {tensor}, which is no plain array')
 
     def __str__(self) -> str:

@@ -27,8 +27,14 @@ TYPES = {
     "variant": 0,
     "uint32": 4,
     "uint16": 2,
+    "int4": 0,
+    "bfloat16": 0,
+    "int2": 0,
+    "uint4": 0,
+    "float8_e4m3fn": 0,
+    "float8_e5m2": 0,
 }
-"""Element sizes in bytes, in the schema's order. 0 is a type that is no plain array."""
+"""Element sizes in bytes, in the schema's order. 0 is a type that NumPy has no plain array of."""
 
 
 class Tensor(NamedTuple):
@@ -65,6 +71,10 @@ class Tensor(NamedTuple):
     @property
     def per_channel(self) -> bool:
         return len(self.scales) > 1
+
+    @property
+    def is_array(self) -> bool:
+        return bool(TYPES.get(self.dtype))
 
     @property
     def is_float(self) -> bool:
@@ -107,3 +117,7 @@ class Graph(NamedTuple):
     def operands(self, operator: Operator) -> list[int]:
         """The inputs that change from one inference to the next."""
         return [i for i in operator.inputs if i >= 0 and not self.tensors[i].constant]
+
+    def arrays_made(self, *operators: Operator) -> list[int]:
+        """Their outputs, but for such as a variable's handle."""
+        return [i for operator in operators for i in operator.outputs if self.tensors[i].is_array]

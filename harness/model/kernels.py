@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from harness.model.arrays import Array, as_arrays
 from harness.model.file import Model
 from harness.model.graph import Tensor
+from harness.model.reader import has_appended_buffers
 
 MICRO = "tflite-micro"
 LITERT = "LiteRT reference kernels"
@@ -24,20 +25,33 @@ Packed = tuple[tuple[int, ...], str, bytes]
 _loaded: dict[int, tuple[Sequence[Tensor], Runner]] = {}
 
 
+def runner(name: str, model: Model) -> Runner:
+    """A function that does one inference. The model keeps its state from call to call."""
+    if name == MICRO:
+        return _micro(model)
+    from harness.model import litert
+
+    return litert.runner(model)
+
+
 def load(slot: int, name: str, data: bytes) -> None:
     """Put a model in a slot, in its initial state."""
     model = Model(data, "model")
-    _loaded[slot] = model.inputs, _litert(model) if name == LITERT else _micro(model)
+    _loaded[slot] = model.inputs, runner(name, model)
 
 
 def run(slot: int, inputs: Sequence[Array | bytes]) -> list[Packed]:
-    tensors, runner = _loaded[slot]
-    return [(out.shape, out.dtype.str, out.tobytes()) for out in runner(as_arrays(tensors, inputs))]
+    tensors, invoke = _loaded[slot]
+    return [(out.shape, out.dtype.str, out.tobytes()) for out in invoke(as_arrays(tensors, inputs))]
 
 
 def _micro(model: Model) -> Runner:
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
+    if has_appended_buffers(model.data):  # It would take them for zeros, without a word.
+        from harness.model.editing import pack, unpack
+
+        model = pack(unpack(model))
     # Twice the tensors leaves room for kernels' scratch. Untouched pages cost nothing.
     sizes = [2 * tensor.nbytes + 1024 for graph in model.graphs for tensor in graph.tensors]
     interpreter = Interpreter.from_bytes(model.data, arena_size=(1 << 20) + sum(sizes))
@@ -49,9 +63,3 @@ def _micro(model: Model) -> Runner:
         return [interpreter.get_output(i) for i in range(len(model.outputs))]
 
     return invoke
-
-
-def _litert(model: Model) -> Runner:
-    from harness.model.litert import runner
-
-    return runner(model)

@@ -67,19 +67,12 @@ def _like_micro(model: Model) -> bytes:
     tree.signatureDefs = None
     for graph, subgraph in zip(model.graphs, tree.subgraphs, strict=True):
         for tensor, stored in zip(graph.tensors, subgraph.tensors or (), strict=True):
-            if tensor.data:
-                tree.buffers[stored.buffer] = AlignedBuffer(tensor.data)
             if stored.quantization and len(tensor.shape) == 1:
                 stored.quantization.quantizedDimension = 0  # Old converters wrote 3 on biases.
-        subgraph.operators = [
-            new
-            for operator, node in zip(graph.operators, subgraph.operators or (), strict=True)
-            for new in (
-                _as_convolution(tree, subgraph, node)
-                if operator.name == "FULLY_CONNECTED"
-                else [node]
-            )
-        ]
+        nodes, subgraph.operators = subgraph.operators or (), []
+        for operator, node in zip(graph.operators, nodes, strict=True):
+            dense = operator.name == "FULLY_CONNECTED"
+            subgraph.operators += _as_convolution(tree, subgraph, node) if dense else [node]
     return pack(tree).data
 
 

@@ -25,7 +25,11 @@ SMALL_FILE = 1 << 20
 File = IntEnum("File", "VERSION CODES GRAPHS DESCRIPTION BUFFERS OLD_METADATA METADATA", start=0)
 Code = IntEnum("Code", "OLD_BUILTIN CUSTOM VERSION BUILTIN", start=0)
 Subgraph = IntEnum("Subgraph", "TENSORS INPUTS OUTPUTS OPERATORS NAME", start=0)
-Array = IntEnum("Array", "SHAPE TYPE BUFFER NAME QUANTIZATION VARIABLE SPARSITY", start=0)
+Array = IntEnum(
+    "Array",
+    "SHAPE TYPE BUFFER NAME QUANTIZATION VARIABLE SPARSITY SIGNATURE HAS_RANK VARIANTS EXTERNAL",
+    start=0,
+)
 Quantization = IntEnum("Quantization", "MIN MAX SCALE ZERO_POINT", start=0)
 Node = IntEnum("Node", "CODE INPUTS OUTPUTS OPTIONS_TYPE OPTIONS CUSTOM_OPTIONS", start=0)
 Buffer = IntEnum("Buffer", "DATA OFFSET SIZE", start=0)
@@ -42,11 +46,28 @@ def read_graphs(data: bytes) -> tuple[Graph, ...]:
     return (_read_small if len(data) < SMALL_FILE else _read_large)(data)
 
 
-def _read(data: bytes) -> tuple[Graph, ...]:
+def read_buffers(data: bytes) -> list[memoryview]:
     source = Source(data)
-    file = source.root()
+    return [
+        source.span(*place) if (place := _appended(table)) else table.data(Buffer.DATA)
+        for table in source.root().tables(File.BUFFERS)
+    ]
+
+
+def has_appended_buffers(data: bytes) -> bool:
+    return any(map(_appended, Source(data).root().tables(File.BUFFERS)))
+
+
+def _appended(buffer: Table) -> tuple[int, int] | None:
+    """The offset and size of one that is stored after the flatbuffer."""
+    offset = buffer.scalar(Buffer.OFFSET, "Q")
+    return (offset, buffer.scalar(Buffer.SIZE, "Q")) if offset > 1 else None
+
+
+def _read(data: bytes) -> tuple[Graph, ...]:
+    file = Source(data).root()
     file.text(File.DESCRIPTION)  # Unused, but often the first thing lost when a file is cut short.
-    buffers = [_buffer(source, table) for table in file.tables(File.BUFFERS)]
+    buffers = read_buffers(data)
     codes = [_code(table) for table in file.tables(File.CODES)]
     offsets = _arena_offsets(file, buffers)
     graphs = tuple(_graph(table, buffers, codes, offsets) for table in file.tables(File.GRAPHS))
@@ -75,12 +96,6 @@ def _item(items: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(items):
         raise Damaged(f"it refers to {what} {index}, and has {len(items)}")
     return items[index]
-
-
-def _buffer(source: Source, table: Table) -> memoryview:
-    if (offset := table.scalar(Buffer.OFFSET, "Q")) > 1:  # Stored after the flatbuffer.
-        return source.span(offset, table.scalar(Buffer.SIZE, "Q"))
-    return table.data(Buffer.DATA)
 
 
 def _code(table: Table) -> tuple[str, bool]:
@@ -130,6 +145,10 @@ def _tensor(table: Table, buffers: list[memoryview], offset: int) -> Tensor:
         raise Damaged(f'tensor "{tensor.name}" claims to be {tensor}, past the limit of 1 GiB')
     if data and len(data) < tensor.nbytes and not table.table(Array.SPARSITY):
         raise Damaged(f'tensor "{tensor.name}" is {tensor}, but has only {len(data)} bytes')
+    if table.scalar(Array.EXTERNAL, "I"):
+        raise Damaged(
+            f'tensor "{tensor.name}" has its values in another file, which Vela can\'t read'
+        )
     return tensor
 
 

@@ -18,13 +18,12 @@ from harness.model import kernels
 from harness.model.arrays import Array, as_arrays
 from harness.model.child import Child, Failed, OutOfTime
 from harness.model.file import Model
-from harness.model.graph import TYPES
 from harness.model.kernels import LITERT, MICRO
 from harness.model.mistakes import mistake
 
 TIME_LIMIT = 1800
 PACKAGES = {MICRO: "tflite_micro", LITERT: "ai_edge_litert"}
-DECIDING_MODULES = ("kernels", "litert", "stateful", "mistakes")
+DECIDING_MODULES = ("kernels", "litert", "stateful", "mistakes", "editing")
 CHOICES = {"": (MICRO, LITERT), "tflite-micro": (MICRO,), "litert": (LITERT,)}
 
 
@@ -39,9 +38,10 @@ class Kernels:
 
     def __init__(self, only: str | None = None) -> None:
         """`only` is MICRO or LITERT, to use those kernels and no others."""
+        self.chosen: dict[int, str] = {}
+        """The kernels that have run each slot's model."""
         self._candidates = [only] if only else _candidates()
         self._child: Child | None = None
-        self._chosen: dict[int, str] = {}
         self._loaded: set[int] = set()
         self._has_state = False
 
@@ -54,26 +54,18 @@ class Kernels:
     ) -> Reference:
         """Each model needs a `slot` number of its own."""
         refusals = []
-        for name in [self._chosen[slot]] if slot in self._chosen else self._candidates:
-            if slot not in self._chosen and (why := mistake(name, model)):
+        for name in [self.chosen[slot]] if slot in self.chosen else self._candidates:
+            if slot not in self.chosen and (why := mistake(name, model)):
                 refusals.append(f"{name}: {why}")
                 continue
-            self._child = self._child or Child(*kernels.MODULES[name])
             try:
-                if slot not in self._loaded:
-                    self._child.call(kernels.load, slot, name, model.data, timeout=timeout)
-                outputs = self._child.call(kernels.run, slot, inputs, timeout=timeout)
-            except OutOfTime as error:
-                self._forget()
-                raise Hang(f"{model}: on the CPU, {error}") from None
+                return Reference(self._run_on(name, model, inputs, slot, timeout), name)
             except Failed as error:
+                if not self._has_state:  # Else a clean process would silently lose that state.
+                    self.close()
+                if isinstance(error, OutOfTime):
+                    raise Hang(f"{model}: on the CPU, {error}") from None
                 refusals.append(f"{name}: {error}")
-                self._forget()
-            else:
-                self._chosen[slot] = name
-                self._loaded.add(slot)
-                self._has_state |= model.stateful
-                return Reference([np.ndarray(*packed) for packed in outputs], name)
         raise ModelError(f"{model}: no reference kernels can run it. {'. '.join(refusals)}")
 
     def reset(self) -> None:
@@ -93,10 +85,17 @@ class Kernels:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _forget(self) -> None:
-        """Start again in a clean process, unless that would silently lose another slot's state."""
-        if not self._has_state:
-            self.close()
+    def _run_on(
+        self, name: str, model: Model, inputs: Sequence[Array | bytes], slot: int, timeout: float
+    ) -> list[Array]:
+        self._child = self._child or Child(*kernels.MODULES[name])
+        if slot not in self._loaded:
+            self._child.call(kernels.load, slot, name, model.data, timeout=timeout)
+        outputs = self._child.call(kernels.run, slot, inputs, timeout=timeout)
+        self.chosen[slot] = name
+        self._loaded.add(slot)
+        self._has_state |= model.stateful
+        return [np.ndarray(*packed) for packed in outputs]
 
 
 def reference(model: Model, inputs: Sequence[Array | bytes]) -> Reference:
@@ -132,7 +131,7 @@ def layer_outputs(
     from harness.model.editing import cut
 
     values = dict(zip(model.graph.inputs, as_arrays(model.inputs, inputs), strict=True))
-    made = [i for op in model.operators for i in op.outputs if TYPES.get(model.tensors[i].dtype)]
+    made = model.graph.arrays_made(*model.operators)
     opened = cut(model, 0, len(model.operators) - 1, made)
     with Kernels() as fresh:
         taken = [values[index] for index in opened.inputs]

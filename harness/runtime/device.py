@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 from harness.errors import DriverError, Hang, ModelError, NpuFault, WrongNpu
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 BAD_HANDLE = "IOCTL failed: Bad file descriptor"
 EMULATED_STACK = Version(1, 0, 0)
+RUNNING, ABORTED = Outcome(Status.RUNNING), Outcome(Status.ABORTED)
 
 
 def npu_traits(npu: Npu, route: str, abi: str) -> Traits:
@@ -47,9 +48,9 @@ class Network:
     def run(
         self, inputs: Sequence[bytes], events: Sequence[int], timeout: float
     ) -> tuple[list[bytes], Counts]:
-        from harness.runtime.executor import Executor
-
         if self._executor is None:
+            from harness.runtime.executor import Executor
+
             self._executor = Executor(self.model, self._npu)
         else:
             self._executor.reset()  # The firmware starts each inference afresh.
@@ -65,23 +66,27 @@ class Job:
 
     def __init__(self, outputs: list[Buffer]) -> None:
         self.outputs = outputs
-        self.outcome: futures.Future[Outcome] = futures.Future()
+        self.ended = threading.Event()
+        self._outcome: Outcome | Exception = RUNNING
         self._lock = threading.Lock()
+
+    def outcome(self) -> Outcome:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
 
     def end(self, outcome: Outcome | Exception, results: Sequence[bytes] = ()) -> bool:
         with self._lock:
-            if self.outcome.done():
+            if self.ended.is_set():
                 return False
             for buffer, data in zip(self.outputs, results, strict=False):
                 buffer.append(data)
-            if isinstance(outcome, Exception):
-                self.outcome.set_exception(outcome)
-            else:
-                self.outcome.set_result(outcome)
+            self._outcome = outcome
+            self.ended.set()
             return True
 
     def close(self) -> None:
-        self.end(Outcome(Status.ABORTED))
+        self.end(ABORTED)
 
 
 class NpuDevice:
@@ -92,7 +97,7 @@ class NpuDevice:
         self._counters = npu.identity().event_counters
         self._objects: dict[int, Buffer | Network | Job] = {}
         self._handles = itertools.count(3)
-        self._queue = futures.ThreadPoolExecutor(1, "npu")
+        self._queue = ThreadPoolExecutor(1, "npu")
 
     def traits(self) -> Traits:
         return self._traits
@@ -157,20 +162,18 @@ class NpuDevice:
         data = [self._get(handle, Buffer).contents() for handle in inputs]
         job = Job([self._get(handle, Buffer) for handle in outputs])
         self._in_turn(lambda: self._work(job, model, data, events, count_cycles))
-        if job.outcome.done():
-            job.outcome.result()  # Raises now if the link was lost, or the model doesn't fit.
+        job.outcome()  # Raises now if the link was lost, or the model doesn't fit.
         return self._add(job)
 
     def wait(self, inference: int, timeout: float | None) -> bool:
-        return bool(futures.wait([self._get(inference, Job).outcome], timeout).done)
+        return self._get(inference, Job).ended.wait(timeout)
 
     def outcome(self, inference: int) -> Outcome:
-        outcome = self._get(inference, Job).outcome
-        return outcome.result() if outcome.done() else Outcome(Status.RUNNING)
+        return self._get(inference, Job).outcome()
 
     def cancel(self, inference: int) -> bool:
         self._traits.require(Feature.CANCEL)
-        return self._get(inference, Job).end(Outcome(Status.ABORTED))
+        return self._get(inference, Job).end(ABORTED)
 
     def release(self, handle: int) -> None:
         if (released := self._objects.pop(handle, None)) is None:
@@ -192,7 +195,7 @@ class NpuDevice:
     def _work(
         self, job: Job, network: Network, data: list[bytes], events: Sequence[int], cycles: bool
     ) -> None:
-        if job.outcome.done():
+        if job.ended.is_set():
             return
         try:
             _check_buffers(network.shapes, data, job.outputs)

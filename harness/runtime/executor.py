@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Self
 
 from harness.errors import Hang, InputError, ModelError
 from harness.model.file import Model
-from harness.model.graph import Graph, Operator
+from harness.model.graph import Graph, Operator, Tensor
 from harness.npu.interfaces import Counts, Npu
 from harness.runtime.partitions import Partitions
 
 if TYPE_CHECKING:
+    from harness.model.arrays import Array
     from harness.model.editing import Cut
     from harness.model.reference import Kernels
 
@@ -32,44 +33,46 @@ class Executor:
         model.require_plain_arrays()
         self.model = model
         self._npu = npu
-        self._outputs = model.graph.outputs if outputs is None else outputs
+        main = model.graph if outputs is None else model.graph._replace(outputs=tuple(outputs))
+        self._graphs = main, *model.graphs[1:]
+        self._input_sizes = [tensor.nbytes for tensor in model.inputs]
         self._kernels: Kernels | None = None
         self._slots = itertools.count()
         self._variables: dict[bytes, bytes] = {}
-        self._called: set[int] = set()
+        self._called_once: set[int] = set()
         self._entered: set[int] = set()
         self._steps = [list(self._plan(number)) for number in range(len(model.graphs))]
-        self._partitions = Partitions(model, npu, self._outputs)
+        self._partitions = Partitions(model, self._graphs, npu)
 
     def run(
         self, inputs: Sequence[bytes], events: Sequence[int] = (), timeout: float = 60
     ) -> tuple[list[bytes], Counts]:
         """One inference. The counts are the sums over the NPU's partitions."""
-        given, needed = [len(data) for data in inputs], [t.nbytes for t in self.model.inputs]
-        if given != needed:
+        if (given := list(map(len, inputs))) != self._input_sizes:
+            needed = self._input_sizes
             raise InputError(f"{self.model}: the inputs have {given} bytes, not {needed}")
         self._events, self._timeout = events, timeout
         self._deadline = time.monotonic() + timeout
-        self._counts = Counts(0, (0,) * len(events))
+        self._counts: Counts | None = None
         try:
-            return self._call(0, inputs), self._counts
+            outputs = self._call(0, inputs)
         except RecursionError:
             raise ModelError(f"{self.model}: its subgraphs call each other without end") from None
+        return outputs, self._counts or Counts(0, (0,) * len(events))
 
     def reset(self) -> None:
         """Forget the state that earlier inferences left."""
         if not self.model.stateful:
             return
         self._variables.clear()
-        self._called.clear()
+        self._called_once.clear()
         self._partitions.reset()
         if self._kernels:
             self._kernels.reset()
 
     def close(self) -> None:
-        kernels, self._kernels = self._kernels, None
-        if kernels:
-            kernels.close()
+        if self._kernels:
+            self._kernels.close()
         self._partitions.close()
 
     def __enter__(self) -> Self:
@@ -79,7 +82,8 @@ class Executor:
         self.close()
 
     def _plan(self, number: int) -> Iterator[Step]:
-        graph = self.model.graphs[number]
+        """Neighbouring operators for the kernels make one step."""
+        graph = self._graphs[number]
         runs = itertools.groupby(enumerate(graph.operators), lambda pair: _for_kernels(pair[1]))
         for for_kernels, run in runs:
             operators = dict(run)
@@ -89,21 +93,20 @@ class Executor:
                 continue
             for index, operator in operators.items():
                 if operator.on_npu:
-                    yield functools.partial(self._on_npu, number, index)
+                    yield functools.partial(self._on_npu, graph, (number, index))
                 else:
                     yield functools.partial(self._control, graph, operator)
 
     def _cut(self, number: int, first: int, last: int) -> Cut:
         from harness.model.editing import cut, results
 
-        graph = self.model.graphs[number]
-        wanted = results(graph, first, last, graph.outputs if number else self._outputs)
-        piece = cut(self.model, first, last, wanted, number)
+        graph = self._graphs[number]
+        piece = cut(self.model, first, last, results(graph, first, last), number)
         piece.model.require_plain_arrays()
         return piece
 
     def _call(self, number: int, inputs: Sequence[bytes]) -> list[bytes]:
-        graph = self.model.graphs[number]
+        graph = self._graphs[number]
         values = dict(zip(graph.inputs, inputs, strict=False))
         if number in self._entered:
             for step in self._steps[number]:
@@ -111,7 +114,7 @@ class Executor:
         else:
             self._entered.add(number)
             self._first_pass(self._steps[number], values)
-        return self._fetch(graph, values, graph.outputs if number else self._outputs)
+        return self._fetch(graph, values, graph.outputs)
 
     def _first_pass(self, steps: list[Step], values: Values) -> None:
         """The emulator plans and the kernels start now, so the steps' times don't add up."""
@@ -121,38 +124,38 @@ class Executor:
             self._deadline = time.monotonic() + left
 
     def _fetch(self, graph: Graph, values: Values, indices: Sequence[int]) -> list[bytes]:
-        for index in indices:
-            if index not in values:
-                tensor = graph.tensors[index]
-                if tensor.nbytes and not tensor.data:
-                    raise ModelError(f'{self.model}: nothing makes the tensor "{tensor.name}"')
-                values[index] = bytes(tensor.data or b"")[: tensor.nbytes]
-        return [values[index] for index in indices]
+        return [values[i] if i in values else self._constant(graph.tensors[i]) for i in indices]
 
-    def _on_npu(self, number: int, index: int, values: Values) -> None:
-        partitions = self._partitions
-        partition = partitions.all[number, index]
-        inputs = self._fetch(self.model.graphs[number], values, list(partition.writes))
-        for span, data in zip(partition.writes.values(), inputs, strict=True):
-            partitions.write(span, data)
-        counts = self._npu.run(partitions.programs[number, index], self._events, self._time_left())
-        events = map(_sum, self._counts.events, counts.events)
-        self._counts = Counts(_sum(self._counts.cycles, counts.cycles), tuple(events))
-        for tensor, span in partition.reads.items():
-            values[tensor] = partitions.read(span)
+    def _constant(self, tensor: Tensor) -> bytes:
+        if tensor.nbytes and not tensor.data:
+            raise ModelError(f'{self.model}: nothing makes the tensor "{tensor.name}"')
+        return bytes(tensor.data or b"")[: tensor.nbytes]
+
+    def _on_npu(self, graph: Graph, place: tuple[int, int], values: Values) -> None:
+        npu, (program, writes, reads) = self._npu, self._partitions.programs[place]
+        for i, (region, offset, _) in writes.items():
+            npu.write(
+                region, offset, values[i] if i in values else self._constant(graph.tensors[i])
+            )
+        counts = npu.run(program, self._events, self._time_left())
+        self._counts = _total(self._counts, counts) if self._counts else counts
+        for i, (region, offset, size) in reads.items():
+            values[i] = npu.read(region, offset, size)
 
     def _on_cpu(self, graph: Graph, piece: Cut, slot: int, values: Values) -> None:
-        if not self._kernels:
-            from harness.model.reference import Kernels
-
-            self._kernels = Kernels()
-        inputs = self._fetch(graph, values, piece.inputs)
-        outputs = self._kernels.run(piece.model, inputs, slot, self._time_left()).outputs
+        outputs = self._run_kernels(piece.model, self._fetch(graph, values, piece.inputs), slot)
         for index, array in zip(piece.outputs, outputs, strict=True):
             if array.nbytes != (tensor := graph.tensors[index]).nbytes:
                 shape = list(array.shape)
                 raise ModelError(f'{self.model}: "{tensor.name}" came out {shape}, not {tensor}')
             values[index] = array.tobytes()
+
+    def _run_kernels(self, piece: Model, inputs: list[bytes], slot: int) -> list[Array]:
+        if not self._kernels:
+            from harness.model.reference import Kernels
+
+            self._kernels = Kernels()
+        return self._kernels.run(piece, inputs, slot, self._time_left()).outputs
 
     def _control(self, graph: Graph, operator: Operator, values: Values) -> None:
         inputs = self._fetch(graph, values, operator.inputs)
@@ -162,13 +165,14 @@ class Executor:
                 outputs = [operator.resource.encode()]
             case "ASSIGN_VARIABLE", [handle, value], _:
                 self._variables[handle] = value
-            case "READ_VARIABLE", [handle], _:
-                unset = [graph.tensors[index].initial for index in operator.outputs]
-                outputs = [self._variables[handle]] if handle in self._variables else unset
+            case "READ_VARIABLE", [handle], _ if handle in self._variables:
+                outputs = [self._variables[handle]]
+            case "READ_VARIABLE", [_], _:
+                outputs = [graph.tensors[index].initial for index in operator.outputs]
             case "CALL_ONCE", _, [start]:
-                if start not in self._called:
+                if start not in self._called_once:
                     self._call(start, [])
-                    self._called.add(start)
+                    self._called_once.add(start)
             case "IF", [condition, *operands], [then, otherwise]:
                 outputs = self._call(then if any(condition) else otherwise, operands)
             case "WHILE", outputs, [test, body]:
@@ -187,6 +191,10 @@ class Executor:
 
 def _for_kernels(operator: Operator) -> bool:
     return not operator.on_npu and operator.name not in CONTROL
+
+
+def _total(first: Counts, second: Counts) -> Counts:
+    return Counts(_sum(first.cycles, second.cycles), tuple(map(_sum, first.events, second.events)))
 
 
 def _sum(first: int | None, second: int | None) -> int | None:

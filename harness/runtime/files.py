@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -11,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from harness.config.farm import Kind
-from harness.emulator import Emulator
 from harness.errors import InputError, ModelError, UsageError
-from harness.model.arrays import fitted, load_array, stacked
+from harness.model.arrays import load_array, stacked
 from harness.model.compiler import compile_model
 from harness.model.file import Model
-from harness.model.graph import TYPES
-from harness.runtime.executor import Executor
-from harness.runtime.interpreter import TIME_LIMIT
+from harness.model.graph import Tensor
+from harness.runtime.emulation import Emulation
+
+BUFFERED_BYTES = 1 << 16
 
 Progress = Callable[[range], Iterable[int]]
 
@@ -37,21 +36,42 @@ class Inputs:
         if len(set(lengths)) > 1:
             raise InputError(f"the input files must hold as many values each, not {lengths}")
         self.count = max(lengths, default=1)
-        pairs = zip(model.inputs, arrays, strict=True)
-        self.is_stack = self.count > 1 or any(array.ndim > len(t.shape) for t, array in pairs)
-        ranks = zip(model.inputs, arrays, strict=True)
-        self.is_batch = self.count > 1 and all(array.ndim == len(t.shape) for t, array in ranks)
+        extra_axes = [a.ndim - len(t.shape) for t, a in zip(model.inputs, arrays, strict=True)]
+        self.is_stack = self.count > 1 or any(extra > 0 for extra in extra_axes)
+        self.is_batch = self.count > 1 and not any(extra_axes)
         """The stack takes the place of the batch dimension, rather than coming before it."""
 
     def row(self, row: int) -> list[bytes]:
         pairs = zip(self._tensors, self._stacks, strict=True)
-        return [fitted(tensor, stack[row], "an input").tobytes() for tensor, stack in pairs]
+        return [np.asarray(stack[row], tensor.dtype).tobytes() for tensor, stack in pairs]
 
     def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Outputs are stacked as the inputs were."""
         if not self.is_stack:
             return shape
         return (self.count, *(shape[1:] if self.is_batch and shape[:1] == (1,) else shape))
+
+
+class NpyFile:
+    """A .npy file being written. It isn't kept open, since a model may have a thousand layers."""
+
+    def __init__(self, path: Path, tensor: Tensor, inputs: Inputs) -> None:
+        self.path = path
+        self._waiting = bytearray()
+        shape = inputs.shape_for(tensor.shape)
+        header = {"descr": np.dtype(tensor.dtype).str, "fortran_order": False, "shape": shape}
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+
+    def append(self, data: bytes) -> None:
+        self._waiting += data
+        if len(self._waiting) >= BUFFERED_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        with self.path.open("ab") as file:
+            file.write(self._waiting)
+        self._waiting.clear()
 
 
 def require_all_on_npu(compiled: Model) -> None:
@@ -91,7 +111,7 @@ def _layer_names(model: Model) -> dict[str, int]:
     names = {}
     for number, operator in enumerate(model.operators):
         for position, index in enumerate(operator.outputs):
-            if TYPES.get(model.tensors[index].dtype) and (index in readable or not operator.on_npu):
+            if model.tensors[index].is_array and (index in readable or not operator.on_npu):
                 title = re.sub(r"\W", "_", operator.name)[:64]
                 names[f"{number:03}_{title}{f'_{position}' if position else ''}.npy"] = index
     return names
@@ -106,29 +126,24 @@ def _write(
     keep_state: bool,
 ) -> list[Path]:
     """The files appear only once they are whole."""
-    assert compiled.accelerator
-    with contextlib.ExitStack() as stack:
-        npu = Emulator(compiled.accelerator)
-        executor = stack.enter_context(Executor(compiled, npu, list(tensors.values())))
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
-            for name, index in tensors.items():
-                tensor = compiled.tensors[index]
-                _start_file(drafts / name, tensor.dtype, inputs.shape_for(tensor.shape))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (
+            Emulation(compiled, list(tensors.values())) as emulation,
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+        ):
+            drafts = [
+                NpyFile(Path(scratch, name), compiled.tensors[index], inputs)
+                for name, index in tensors.items()
+            ]
             for row in progress(range(inputs.count)):
                 if not keep_state:
-                    executor.reset()
-                outputs, _ = executor.run(inputs.row(row), timeout=TIME_LIMIT)
-                for name, data in zip(tensors, outputs, strict=True):
-                    with (drafts / name).open("ab") as file:
-                        file.write(data)
-            return [(drafts / name).replace(folder / name) for name in tensors]
-        except OSError as error:
-            raise UsageError(f"{folder}: can't write there: {error.strerror}") from None
-
-
-def _start_file(path: Path, dtype: str, shape: tuple[int, ...]) -> None:
-    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
+                    emulation.reset()
+                outputs, _ = emulation.run(inputs.row(row))
+                for draft, data in zip(drafts, outputs, strict=True):
+                    draft.append(data)
+            for draft in drafts:
+                draft.flush()
+            return [draft.path.replace(folder / draft.path.name) for draft in drafts]
+    except OSError as error:
+        raise UsageError(f"{folder}: can't write there: {error.strerror}") from None

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.emulator import Emulator
 from harness.errors import InputError, UsageError
 from harness.model.arrays import Array, fitted
 from harness.model.file import Model
 from harness.npu.accelerators import Accelerator
-from harness.runtime.executor import Executor
+from harness.runtime.emulation import Emulation
 
 DEFAULT_ACCELERATOR = "ethos-u55-128"
-TIME_LIMIT = 3600
 
 
 class Interpreter:
@@ -27,9 +25,11 @@ class Interpreter:
         model_content: bytes | None = None,
         experimental_delegates: object = None,
         num_threads: int | None = None,
+        experimental_op_resolver_type: object = None,
+        *,
         accelerator: str | None = None,
     ) -> None:
-        """A plain model is first compiled for `accelerator`. Delegates and threads are ignored."""
+        """A plain model is first compiled for `accelerator`. LiteRT's options are ignored."""
         if (model_path is None) == (model_content is None):
             raise UsageError("give either model_path or model_content")
         model = Model.load(model_path) if model_path else Model.from_bytes(model_content or b"")
@@ -37,14 +37,11 @@ class Interpreter:
             from harness.model.compiler import compile_model
 
             model = compile_model(model, Accelerator.named(accelerator or DEFAULT_ACCELERATOR))
-        assert model.accelerator
         self.model = model
-        self._executor = Executor(model, Emulator(model.accelerator))
-        weakref.finalize(self, self._executor.close)
-        self._inputs, self._outputs = (
-            {i: np.zeros(model.tensors[i].shape, model.tensors[i].dtype) for i in side}
-            for side in (model.graph.inputs, model.graph.outputs)
-        )
+        self._emulation = Emulation(model)
+        weakref.finalize(self, self._emulation.close)
+        self._inputs, self._input_bytes = _blank(model, model.graph.inputs)
+        self._outputs, self._output_bytes = _blank(model, model.graph.outputs)
 
     def allocate_tensors(self) -> None:
         """They already are."""
@@ -82,14 +79,12 @@ class Interpreter:
         return lambda: array
 
     def invoke(self) -> None:
-        inputs = [self._inputs[index].tobytes() for index in self.model.graph.inputs]
-        outputs, _ = self._executor.run(inputs, timeout=TIME_LIMIT)
-        for index, data in zip(self.model.graph.outputs, outputs, strict=True):
-            array = self._outputs[index]
-            array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        outputs, _ = self._emulation.run(list(map(bytes, self._input_bytes)))
+        for memory, data in zip(self._output_bytes, outputs, strict=True):
+            memory[:] = data
 
     def reset_all_variables(self) -> None:
-        self._executor.reset()
+        self._emulation.reset()
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {
@@ -149,3 +144,9 @@ class Interpreter:
             },
             "sparsity_parameters": {},
         }
+
+
+def _blank(model: Model, indices: Sequence[int]) -> tuple[dict[int, Array], list[memoryview]]:
+    """An array for each of these tensors, and the same memory as bytes, in their order."""
+    arrays = {i: np.zeros(model.tensors[i].shape, model.tensors[i].dtype) for i in indices}
+    return arrays, [arrays[i].reshape(-1).view("uint8").data for i in indices]
