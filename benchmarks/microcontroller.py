@@ -22,21 +22,37 @@ from harness.virtual.microcontroller import FLAGS, PORT, STUB
 
 BAUD = 115200
 ROUNDS = 3
-KWS = Path(__file__).parent.parent.parent / "shared/models/kws_ref_model.tflite"
+MODELS = Path(__file__).parent.parent.parent / "shared/models"
 
 
 def measure() -> Iterator[Figure]:
     yield Figure("the stub's flash", flash_bytes(), "bytes", limit=8000)
-    source = Model.load(KWS) if KWS.exists() else sample("sensor_fusion")
+    source = public_or_sample("kws_ref_model", "sensor_fusion")
     # Each round has a new board, which holds another model. Nothing is taken off its time.
     model, *counts = zip(*(change_to(source) for _ in range(ROUNDS)), strict=True)
     seconds, first, again = map(statistics.median, counts)
-    tensors = sum(tensor.nbytes for tensor in (*model[0].inputs, *model[0].outputs))
-    needed = constant_bytes(model[0]) + tensors
+    needed = constant_bytes(model[0]) + tensor_bytes(source)
     name, line = f"change to {source.name}, and infer", needed * 10 / BAUD
     yield Figure(name, seconds, "s", line, "for its bytes on the line", at_most=1.1)
     yield Figure(f"{name}: traffic", first, "bytes", needed, "of model and tensors", at_most=1.1)
-    yield Figure("another inference, beyond its tensors", again - tensors, "bytes", limit=199)
+    yield another_inference(source, again)
+    large = public_or_sample("vww_96_int8", "image_classifier")
+    yield another_inference(large, change_to(large)[-1])
+
+
+def public_or_sample(public, stand_in):
+    path = MODELS / f"{public}.tflite"
+    return Model.load(path) if path.exists() else sample(stand_in)
+
+
+def another_inference(model, moved):
+    tensors = tensor_bytes(model)
+    name = f"another inference of {model.name}, beyond its {tensors:,} bytes of tensors"
+    return Figure(name, moved - tensors, "bytes", limit=199)
+
+
+def tensor_bytes(model):
+    return sum(tensor.nbytes for tensor in (*model.inputs, *model.outputs))
 
 
 def change_to(source):

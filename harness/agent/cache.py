@@ -57,16 +57,26 @@ class Cache:
             raise failure("use", self._blobs, error) from None
         return missing
 
+    def keep(self, blobs: Mapping[str, bytes], mode: int) -> None:
+        """Add small blobs, each of which comes whole."""
+        for digest, data in blobs.items():
+            path = os.path.join(self._blobs, digest)
+            try:
+                self._files.write(path, 0, data)
+                self._files.commit(path, digest, mode, cached=True)
+            finally:
+                self._files.discard(path)
+
     def lay_out(self, files: Mapping[str, str]) -> str:
         """Make the driver's folder from the blob behind each name."""
         folder, fresh = (os.path.join(self.folder, name) for name in ("driver", "driver.new"))
         try:
             remove(fresh)
             os.makedirs(fresh)
+            for inner in {os.path.dirname(name) for name in files}:
+                os.makedirs(os.path.join(fresh, inner), exist_ok=True)
             for name, digest in files.items():
-                path = os.path.join(fresh, name)
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.link(os.path.join(self._blobs, digest), path)
+                os.link(f"{self._blobs}/{digest}", f"{fresh}/{name}")
             remove(folder)
             os.rename(fresh, folder)
         except OSError as error:

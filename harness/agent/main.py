@@ -14,7 +14,7 @@ from harness.agent.programs import Programs
 from harness.agent.workers import Workers
 from harness.errors import LinkError
 from harness.wire import GREETING
-from harness.wire.calls import FAST_LINK, SLOW_LINK, Server
+from harness.wire.calls import Server, for_fast_link, for_slow_link
 from harness.wire.messages import Channel
 from harness.wire.ports import Descriptors, Port
 
@@ -54,6 +54,7 @@ class Agent:
             commit=self.files.commit,
             discard=self.files.discard,
             reserve=self.cache.reserve,
+            keep=self.cache.keep,
             lay_out=self.cache.lay_out,
             note_install=self.cache.note_install,
             installed=self.cache.installed,
@@ -79,7 +80,7 @@ class Agent:
         self.lock.release()
 
 
-def serve(cache: str, port: Port, silence: float, compress: float) -> None:
+def serve(cache: str, port: Port, silence: float, compress: Callable[[bytes], bytes]) -> None:
     agent = Agent(cache)
     try:
         Server(Channel(port, silence, host=False), agent.calls, compress).serve()
@@ -111,7 +112,7 @@ def serve_console(cache: str, silence: float, baud: int) -> None:
     line = Descriptors(0, 1, TICK)
     try:
         line.write(frames.encode(frames.FRESH))
-        serve(cache, Reliable(line, baud, host=False), silence, SLOW_LINK)
+        serve(cache, Reliable(line, baud, host=False), silence, for_slow_link)
         line.write(frames.encode(frames.RESET))
         # Frames that were on their way must not reach the shell.
         for _ in range(MOST_DRAINED):
@@ -133,7 +134,7 @@ def main() -> None:
             serve_console(cache, float(silence), int(baud[0]))
         else:
             os.write(1, GREETING)
-            serve(cache, Descriptors(0, 1), float(silence), FAST_LINK)
+            serve(cache, Descriptors(0, 1), float(silence), for_fast_link)
     except LinkError:
         pass
     os._exit(0)  # A thread may be stuck in the kernel.

@@ -22,7 +22,7 @@ from harness.target.remote import Worker, open_device
 from harness.target.startup import start_agent
 from harness.target.transfer import Transfer
 from harness.wire import RUN_SECONDS
-from harness.wire.calls import FAST_LINK, SLOW_LINK, Client
+from harness.wire.calls import Client, for_fast_link, for_slow_link
 
 IN_FOLDER = ("/bin/sh", "-c", 'cd -- "$1" && shift && exec "$@"', "sh")
 
@@ -69,7 +69,7 @@ class BoardTarget(Target):
         link = open_link(self.board, self.kind.timeouts, self._logbook.transcript("console"))
         self._stack.callback(link.close)
         channel = start_agent(link, self.board, self.kind)
-        self._client = Client(channel, self.name, SLOW_LINK if link.slow else FAST_LINK)
+        self._client = Client(channel, self.name, for_slow_link if link.slow else for_fast_link)
         self._stack.callback(self._client.close)
         cache_bytes = int(self.board.cache_mb * 1e6)
         self._facts = self._client.call("hello", self.board.root, self._holder, cache_bytes)

@@ -7,7 +7,7 @@ import io
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,7 +19,8 @@ PIECE, IN_FLIGHT = 1 << 17, 4
 """No more: OpenSSH copies its whole backlog each time that it grows, which triples the time."""
 SLOW_PIECE, SLOW_IN_FLIGHT = 1 << 15, 3
 """What has been handed to a serial link can't be taken back, and holds up all else."""
-BATCH = 32
+BLOB_OVERHEAD = 1024
+"""What a small blob counts for beyond its bytes, so that no call holds too many."""
 BLOB_MODE = 0o755
 """A driver's folder links to blobs, and some of them are programs."""
 
@@ -51,16 +52,15 @@ class Transfer:
         """Send the board's cache those that it lacks."""
         wanted = {blob.digest: blob for blob in blobs}
         missing = self._client.call("reserve", {key: blob.size for key, blob in wanted.items()})
-        by_path = {self._path_of(wanted[key]): wanted[key] for key in missing}
-        self._send(by_path, BLOB_MODE, cached=True)
+        small = [wanted[key] for key in missing if wanted[key].size <= self._piece]
+        self._call_all(("keep", bundle, BLOB_MODE) for bundle in self._bundles(small))
+        for blob in (wanted[key] for key in missing if wanted[key].size > self._piece):
+            self._send(blob, self._path_of(blob), BLOB_MODE, cached=True)
 
     def store(self, data: bytes) -> str:
         """Cache one blob, and give its path on the board."""
         self.cache([blob := Blob.of(data)])
         return self._path_of(blob)
-
-    def _path_of(self, blob: Blob) -> str:
-        return f"{self._cache}/blobs/{blob.digest}"
 
     def put(self, local: Path, remote: str) -> None:
         if not local.is_file():
@@ -77,7 +77,7 @@ class Transfer:
             same_mode = stat.S_IMODE(old_mode) == mode
             if same_mode and self._client.call("holds", remote, blob.digest, blob.size):
                 return
-        self._send({remote: blob}, mode, cached=False)
+        self._send(blob, remote, mode, cached=False)
 
     def get(self, remote: str, local: Path) -> None:
         found = self._client.call("describe", remote)
@@ -97,6 +97,9 @@ class Transfer:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
+    def _path_of(self, blob: Blob) -> str:
+        return f"{self._cache}/blobs/{blob.digest}"
+
     def _pieces_of(self, remote: str, size: int) -> Iterator[bytes]:
         """Files in /proc and /sys lie about their size, so only a short piece marks the end."""
         step = self._piece
@@ -107,28 +110,38 @@ class Transfer:
             end += step
         yield piece
 
-    def _send(self, blobs: Mapping[str, Blob], mode: int, cached: bool) -> None:
-        paths = list(blobs)
-        # Small files go several at a time, so that each doesn't cost two round trips.
-        for start in range(0, len(paths), BATCH):
-            batch = paths[start : start + BATCH]
-            writes = (write for path in batch for write in self._writes(path, blobs[path]))
-            commits = (("commit", path, blobs[path].digest, mode, cached) for path in batch)
-            try:
-                for calls in (writes, commits):
-                    for _ in self._overlapped(calls):
-                        pass
-            except HarnessError:  # After anything else, the agent discards them as it ends.
-                with contextlib.suppress(HarnessError):
-                    for path in batch:
-                        self._client.call("discard", path)
-                raise
+    def _bundles(self, blobs: Iterable[Blob]) -> Iterator[dict[str, bytes]]:
+        """Small blobs go together, about a piece at a time, since a call costs more than one."""
+        bundle: dict[str, bytes] = {}
+        size = 0
+        for blob in blobs:
+            with blob.open() as file:
+                bundle[blob.digest] = file.read(blob.size)
+            self.sent += blob.size
+            if (size := size + blob.size + BLOB_OVERHEAD) >= self._piece:
+                yield bundle
+                bundle, size = {}, 0
+        if bundle:
+            yield bundle
+
+    def _send(self, blob: Blob, path: str, mode: int, cached: bool) -> None:
+        try:
+            self._call_all(self._writes(path, blob))
+            self._client.call("commit", path, blob.digest, mode, cached)
+        except HarnessError:  # After anything else, the agent discards it as it ends.
+            with contextlib.suppress(HarnessError):
+                self._client.call("discard", path)
+            raise
 
     def _writes(self, path: str, blob: Blob) -> Iterator[tuple[Any, ...]]:
         with blob.open() as file:
             for offset in range(0, blob.size, self._piece):
                 self.sent += len(piece := file.read(self._piece))
                 yield "write", path, offset, piece
+
+    def _call_all(self, calls: Iterable[tuple[Any, ...]]) -> None:
+        for _ in self._overlapped(calls):
+            pass
 
     def _overlapped(self, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """The result of each call, with several under way at a time."""

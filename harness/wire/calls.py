@@ -17,26 +17,31 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Mapping
 
+    Compress = Callable[[bytes], bytes]
+
 PACKED, FAILED, DEFLATED = 0x80, 0x01, 0x02
 MOST_CALLS = 255
-SAMPLE = 2048
 NEW_READER_SECONDS = 0.025
 """How long a call may keep the server from reading the next request."""
-FAST_LINK, SLOW_LINK = 0.25, 0.97
-"""The share of its size to which data must shrink for compression to pay."""
+SAMPLE = 2048
 
 
-def _encode(value: object, worthwhile: float) -> tuple[int, bytes]:
+def for_fast_link(body: bytes) -> bytes:
+    """Compressing pays only for much data that shrinks to a quarter, as a sample tells."""
+    middle = len(body) // 2
+    if len(body) < 8 * SAMPLE or len(zlib.compress(body[middle : middle + SAMPLE], 1)) > SAMPLE / 4:
+        return body
+    return zlib.compress(body, 1)
+
+
+def for_slow_link(body: bytes) -> bytes:
+    return body if len(body) < 128 else zlib.compress(body)
+
+
+def _encode(value: object, compress: Compress) -> tuple[int, bytes]:
     body = pack(value)
-    shortest, level = (128, 6) if worthwhile == SLOW_LINK else (8 * SAMPLE, 1)
-    if not worthwhile or len(body) < shortest:
-        return PACKED, body
-    if worthwhile == FAST_LINK:
-        sample = body[len(body) // 2 :][:SAMPLE]
-        if len(zlib.compress(sample, 1)) > worthwhile * SAMPLE:
-            return PACKED, body
-    small = zlib.compress(body, level)
-    return (PACKED | DEFLATED, small) if len(small) < SLOW_LINK * len(body) else (PACKED, body)
+    small = compress(body)
+    return (PACKED | DEFLATED, small) if len(small) < len(body) else (PACKED, body)
 
 
 def _decode(code: int, body: bytes) -> Any:
@@ -62,16 +67,12 @@ class Reply:
             self._pending.release()
         return came
 
-    def message(self) -> tuple[int, bytes]:
-        """Its code and body."""
+    def value(self) -> Any:
+        """What the call returned. What it raised is raised here."""
         self.wait()
         if isinstance(self._found, HarnessError):
             raise type(self._found)(*self._found.args)
-        return self._found
-
-    def value(self) -> Any:
-        """What the call returned. What it raised is raised here."""
-        code, body = self.message()
+        code, body = self._found
         if code & FAILED:
             kind, text = _decode(code, body)
             raise vars(errors).get(kind, HarnessError)(text)
@@ -81,8 +82,8 @@ class Reply:
 class Client:
     """The end that asks. Any thread may use it. `peer` names the other end in errors."""
 
-    def __init__(self, channel: Channel, peer: str, compress: float = 0) -> None:
-        self.channel, self.peer = channel, peer
+    def __init__(self, channel: Channel, peer: str, compress: Compress = bytes) -> None:
+        self._channel, self._peer = channel, peer
         self.error: HarnessError | None = None
         """Why it ended, once it has."""
         self._compress = compress
@@ -97,22 +98,20 @@ class Client:
 
     def begin(self, name: str, *args: object) -> Reply:
         """Make a call without waiting for it."""
-        return self.request(*_encode((name, *args), self._compress))
-
-    def request(self, code: int, body: bytes) -> Reply:
+        code, body = _encode((name, *args), self._compress)
         reply = Reply()
         with self._lock:
             if self.error:
                 reply.deliver(self.error)
                 return reply
             if not self._free:
-                raise HarnessError(f"{self.peer}: more than {MOST_CALLS} calls are under way")
+                raise HarnessError(f"{self._peer}: more than {MOST_CALLS} calls are under way")
             number = self._free.pop()
             self._waiting[number] = reply
         try:
-            self.channel.send(number, code, body)
+            self._channel.send(number, code, body)
         except LinkError as error:
-            self.end(LinkError(f"{self.peer}: {error}"))
+            self.end(LinkError(f"{self._peer}: {error}"))
         return reply
 
     def end(self, error: HarnessError) -> None:
@@ -122,18 +121,18 @@ class Client:
             waiting, self._waiting = self._waiting, {}
         for reply in waiting.values():
             reply.deliver(self.error)
-        self.channel.close()
+        self._channel.close()
 
     def close(self) -> None:
         """End, and wait until the port is no longer being read."""
-        self.end(LinkError(f"{self.peer}: the link was closed"))
+        self.end(LinkError(f"{self._peer}: the link was closed"))
         self._reader.join()
 
     def _read(self) -> None:
         reason: object = "the link broke"
         try:
             while True:
-                number, code, body = self.channel.receive()
+                number, code, body = self._channel.receive()
                 with self._lock:
                     reply = self._waiting.pop(number, None)
                     if reply:
@@ -142,7 +141,7 @@ class Client:
         except LinkError as error:
             reason = error
         finally:
-            self.end(LinkError(f"{self.peer}: {reason}"))
+            self.end(LinkError(f"{self._peer}: {reason}"))
 
 
 class Server:
@@ -152,7 +151,10 @@ class Server:
     """
 
     def __init__(
-        self, channel: Channel, calls: Mapping[str, Callable[..., object]], compress: float = 0
+        self,
+        channel: Channel,
+        calls: Mapping[str, Callable[..., object]],
+        compress: Compress = bytes,
     ) -> None:
         self._channel, self._calls, self._compress = channel, calls, compress
         self._reading = threading.Lock()

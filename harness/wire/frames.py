@@ -13,7 +13,7 @@ import zlib
 HEADER = struct.Struct("<BHH")
 """The kind, the stream position of the payload, and the next position that the sender expects."""
 CHECK = struct.Struct("<I")
-MAX_PAYLOAD = 1024
+MAX_PAYLOAD = 2048
 
 DATA, AGAIN, RESET, FRESH = 1, 2, 3, 4
 FROM_HOST = 0x10

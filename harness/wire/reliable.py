@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 TICK = 0.02
 """The longest that the line's `read` should wait, since reading also drives the timers."""
 BITS_PER_BYTE = 10
-SMALLEST_PAYLOAD = 32
+SMALLEST_PAYLOAD, FIRST_PAYLOAD = 32, 1024
+"""Frames halve after each loss, and grow as they are confirmed."""
+WINDOW = 3
+"""How many frames may be on their way."""
 LONGEST_PIECE = 2 * frames.MAX_PAYLOAD
 ROUND_TRIP = 0.15
 STALE_SECONDS = 0.3
@@ -33,22 +36,16 @@ def _ahead(position: int, base: int) -> int:
 
 
 class Reliable(Port):
-    """`noise` gets all that is no frame. `window` is how many frames may be on their way."""
+    """`noise` gets all that is no frame."""
 
     def __init__(
-        self,
-        line: Port,
-        baud: int,
-        *,
-        host: bool,
-        noise: Callable[[bytes], None] = lambda _: None,
-        payload: int = frames.MAX_PAYLOAD,
-        window: int = 3,
+        self, line: Port, baud: int, *, host: bool, noise: Callable[[bytes], None] = lambda _: None
     ) -> None:
-        self._line, self._noise, self._window = line, noise, window
+        self._line, self._noise = line, noise
         self._side = FROM_HOST if host else 0
         self._rate = baud / BITS_PER_BYTE
-        self._payload = self._largest = min(payload, max(SMALLEST_PAYLOAD, int(self._rate / 4)))
+        self._largest = min(frames.MAX_PAYLOAD, max(SMALLEST_PAYLOAD, int(self._rate / 4)))
+        self._payload = min(self._largest, FIRST_PAYLOAD)
         self._lock = threading.RLock()
         self._closed = False
         self.heard_at: float | None = time.monotonic()
@@ -174,8 +171,9 @@ class Reliable(Port):
             self._gap = None  # The request itself may have been lost.
 
     def _send_more(self) -> None:
-        while self._sent - self._confirmed <= (self._window - 1) * self._payload:
-            start = self._sent - self._confirmed
+        # All that is on its way is sent again after a loss, so large frames go fewer at a time.
+        most = min((WINDOW - 1) * self._payload, frames.MAX_PAYLOAD)
+        while (start := self._sent - self._confirmed) <= most:
             payload = bytes(self._outgoing[start : start + self._payload])
             if not payload:
                 return

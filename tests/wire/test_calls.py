@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.errors import FarmFault, HarnessError, LinkError, Unsupported
-from harness.wire.calls import SLOW_LINK, Client, Server
+from harness.wire.calls import Client, Server, for_slow_link
 from harness.wire.messages import Channel
 from harness.wire.ports import Descriptors
 
@@ -31,9 +31,9 @@ def client(ports):
     gate = threading.Event()
     calls = {"echo": lambda x: x, "block": gate.wait, "open": gate.set, "refuse": refuse}
     channel = Channel(ports[1], None)
-    server = threading.Thread(target=Server(channel, calls, SLOW_LINK).serve)
+    server = threading.Thread(target=Server(channel, calls, for_slow_link).serve)
     server.start()
-    client = Client(Channel(ports[0], None), "board", SLOW_LINK)
+    client = Client(Channel(ports[0], None), "board", for_slow_link)
     yield client
     client.close()
     channel.close()

@@ -73,7 +73,7 @@ def test_a_clean_line_is_kept_busy_past_the_wrap_of_the_positions(clock):
     host, board, near = pair()
     data = random.Random(1).randbytes(150_000)
     exchange(clock, host, board, data, b"")
-    assert len(data) / near.written > 0.98
+    assert len(data) / near.written > 0.99
     assert len(data) / clock.now > 0.97 * BAUD / 10
 
 
@@ -83,8 +83,10 @@ def test_a_line_with_a_fault_in_each_4000_bytes_keeps_half_its_speed(clock):
     assert len(data) / clock.now > 0.5 * BAUD / 10
 
 
-def test_one_small_frame_at_a_time_suits_a_small_board(clock):
-    exchange(clock, *pair(0.001, payload=128, window=1)[:2], bytes(range(256)) * 20, b"ok")
+def test_one_small_frame_at_a_time_suits_a_small_board(clock, monkeypatch):
+    monkeypatch.setattr(reliable, "WINDOW", 1)
+    monkeypatch.setattr(frames, "MAX_PAYLOAD", 128)
+    exchange(clock, *pair(0.001)[:2], bytes(range(256)) * 20, b"ok")
 
 
 def test_text_between_frames_is_passed_on_even_if_no_frame_follows(clock):

@@ -1,8 +1,9 @@
 #include "harness_link.h"
 
 enum { DATA = 1, AGAIN = 2, RESET = 3, FRESH = 4, FROM_HOST = 0x10 };
-enum { HEADER = 5, CHECK = 4, MAX_PAYLOAD = 1024, MAX_FRAME = HEADER + MAX_PAYLOAD + CHECK };
-enum { DISGUISE = 0xC0, LONGEST_RUN = 254, WINDOW = 4 * MAX_PAYLOAD };
+enum { HEADER = 5, CHECK = 4, MAX_FRAME = HEADER + 2048 + CHECK };
+enum { PAYLOAD = 1024, WINDOW = 4 * PAYLOAD }; /* Smaller than the host's, which shrink if lost. */
+enum { DISGUISE = 0xC0, LONGEST_RUN = 254 };
 #define CRC_OF_A_SOUND_FRAME 0xDEBB20E3u /* Any data followed by its own CRC gives this. */
 
 static const struct harness_board *board;
@@ -27,6 +28,8 @@ static struct {
 static struct {
     uint16_t start;                   /* Where the reply begins in the stream. */
     uint32_t length, sent, confirmed; /* Offsets in the reply. */
+    uint32_t payload;                 /* The length of that of the frame being sent. */
+    uint8_t ends[HEADER + CHECK];     /* The rest of that frame. Its payload is never copied. */
 } out;
 
 uint32_t harness_crc(uint32_t crc, uint8_t byte)
@@ -54,38 +57,43 @@ static void emit(uint32_t byte)
     harness_link_listen();
 }
 
-static void emit_stuffed(const uint8_t *bytes, uint32_t length)
+static uint8_t outgoing(uint32_t at)
+{
+    harness_link_listen();
+    if (at < HEADER)
+        return out.ends[at];
+    if (at < HEADER + out.payload)
+        return harness_reply_byte(out.sent + at - HEADER);
+    return out.ends[at - out.payload];
+}
+
+static void emit_stuffed(uint32_t length)
 {
     for (uint32_t at = 0; at <= length;) {
         uint32_t run = 0;
-        while (run < LONGEST_RUN && at + run < length && bytes[at + run]) {
+        while (run < LONGEST_RUN && at + run < length && outgoing(at + run))
             run++;
-            harness_link_listen();
-        }
         emit(run + 1);
         for (uint32_t i = 0; i < run; i++)
-            emit(bytes[at++]);
+            emit(outgoing(at++));
         at += run < LONGEST_RUN;
     }
 }
 
 static void send_frame(uint8_t kind, uint32_t payload)
 {
-    static uint8_t bytes[MAX_FRAME];
     uint32_t crc = HARNESS_CRC_START;
-    bytes[0] = kind;
-    harness_put(bytes + 1, 2, out.start + out.sent);
-    harness_put(bytes + 3, 2, in.expected);
-    for (uint32_t i = 0; i < HEADER + payload; i++) {
-        if (i >= HEADER)
-            bytes[i] = harness_reply_byte(out.sent++);
-        crc = harness_crc(crc, bytes[i]);
-        harness_link_listen();
-    }
-    harness_put(bytes + HEADER + payload, CHECK, ~crc);
+    out.payload = payload;
+    out.ends[0] = kind;
+    harness_put(out.ends + 1, 2, out.start + out.sent);
+    harness_put(out.ends + 3, 2, in.expected);
+    for (uint32_t i = 0; i < HEADER + payload; i++)
+        crc = harness_crc(crc, outgoing(i));
+    harness_put(out.ends + HEADER, CHECK, ~crc);
     emit(0);
-    emit_stuffed(bytes, HEADER + payload + CHECK);
+    emit_stuffed(HEADER + payload + CHECK);
     emit(0);
+    out.sent += payload;
     in.owed = false;
 }
 
@@ -118,7 +126,7 @@ static void accept(uint16_t position, const uint8_t *payload, uint32_t length)
 static void confirm(uint16_t expected)
 {
     uint16_t count = (uint16_t)(expected - out.start - out.confirmed);
-    if (count <= WINDOW + MAX_PAYLOAD && count <= out.length - out.confirmed)
+    if (count <= WINDOW + PAYLOAD && count <= out.length - out.confirmed)
         out.confirmed += count;
     if (out.sent < out.confirmed)
         out.sent = out.confirmed;
@@ -196,7 +204,7 @@ bool harness_link_step(void)
     if (ring.taken != ring.added)
         unstuff(ring.bytes[ring.taken++] ^ DISGUISE);
     else if (unsent && out.sent - out.confirmed < WINDOW)
-        send_frame(DATA, unsent < MAX_PAYLOAD ? unsent : MAX_PAYLOAD);
+        send_frame(DATA, unsent < PAYLOAD ? unsent : PAYLOAD);
     else if (in.owed)
         send_frame(DATA, 0);
     else

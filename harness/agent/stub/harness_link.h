@@ -9,7 +9,7 @@
 /* What the link needs from the layer above. */
 void harness_on_reset(void);
 void harness_on_byte(uint8_t byte);
-uint8_t harness_reply_byte(uint32_t offset); /* Asked again whenever a frame is resent. */
+uint8_t harness_reply_byte(uint32_t offset); /* Asked for more than once. */
 
 void harness_link_open(const struct harness_board *board);
 bool harness_link_step(void);             /* False if there was nothing to do. */
