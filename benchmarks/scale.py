@@ -72,6 +72,9 @@ def growth(cases: Sequence[Case]) -> Iterator[Figure]:
             yield Figure(name, long, "ms", short, baseline, at_most=factor)
             if case.memory:
                 yield Figure(f"{name}: memory", more, "MB", less, baseline, at_most=factor)
+            if case.file:
+                less, more = ((p.folder / case.file).stat().st_size / 1e6 for p in (usual, large))
+                yield Figure(f"{name}: its file", more, "MB", less, baseline, at_most=factor)
 
 
 def measure() -> Iterator[Figure]:

@@ -18,6 +18,8 @@ class Case(NamedTuple):
     once: bool = False
     """A second round would find its work done."""
     memory: bool = False
+    file: str = ""
+    """One that it writes, whose size matters."""
 
 
 def repeated(fixtures: str, body: str) -> str:
@@ -53,9 +55,9 @@ CASES = [
     Case("run --each-board", "boards", f"{ON_BOARDS} --each-board", PING, once=True, memory=True),
     Case("infer", "MB", f"{INFER} net.tflite --input=wide.npy", memory=True),
     Case("infer", "inputs", f"{INFER} small.tflite --input=stack.npy"),
-    Case("infer, cold", "layers", f"{INFER} deep.tflite --input=narrow.npy", once=True),
-    Case("analyze, cold", "MB", "analyze net.tflite", once=True, memory=True),
+    Case("analyze", "MB", "analyze net.tflite", memory=True),
     Case("analyze, cold", "layers", "analyze deep.tflite", once=True),
+    Case("infer, not yet planned", "layers", f"{INFER} deep.tflite --input=narrow.npy", once=True),
     Case("farm status", "boards", "farm status {farm}"),
     Case("farm check", "boards", "farm check {farm}", memory=True),
     Case("farm reserve", "boards", RESERVE, before=RELEASE),
@@ -76,7 +78,7 @@ CASES = [
     Case("targets", "boards", ON_BOARDS + " -n0", "@pytest.mark.boards({n})\n" + PING, memory=True),
     Case("device", "checks", OWN, PINGS, memory=True),
     Case("record", "checks", OWN, repeated("record", "record.attach('i.txt', str(i))")),
-    Case("report", "checks", "report", memory=True),
+    Case("report", "checks", "report", memory=True, file="artifacts/latest/report.html"),
 ]
 for fixture, check in MODEL_CHECKS.items():
     CASES += [

@@ -19,7 +19,7 @@ COMMANDS = {
     "emulate": "Run a program with an emulated /dev/ethosu0.",
     "qualify": "Run a qualification plan, and give the release verdict.",
     "baseline": "Accept a run's performance figures.",
-    "report": "Build or open a run's report.",
+    "report": "Build or open a run's report, or remove old runs.",
     "init": "Start a project of your own.",
 }
 INTERRUPTED = 130
@@ -63,3 +63,8 @@ def main() -> None:
 
         click.echo(redact(str(error)), err=True)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if not error.filename:
+            raise
+        click.echo(f"{error.filename}: {error.strerror}", err=True)
+        sys.exit(UsageError.exit_code)

@@ -1,6 +1,5 @@
 """harness analyze"""
 
-import atexit
 import gc
 from pathlib import Path
 
@@ -13,12 +12,16 @@ from harness.errors import ModelError, UsageError
 
 @click.command()
 @click.argument("path", metavar="MODEL", type=Path)
-@shared_options("farm", "kind", "accelerator")
-@click.option("--vela", metavar="PROGRAM", help="Another Vela than the kind's.")
-@click.option("--vela-options", metavar="TEXT", help='More for Vela, such as "--optimise Size".')
+@shared_options(
+    "farm",
+    kind="Use this kind's NPU and Vela settings.",
+    accelerator="Use this NPU, such as ethos-u55-128.",
+)
+@click.option("--vela", metavar="PROGRAM", help="Compile with this Vela, not the kind's.")
+@click.option("--vela-options", metavar="TEXT", help='More options, such as "--optimise Size".')
 @click.option(
     "--against",
-    metavar="BASELINE",
+    metavar="OTHER",
     multiple=True,
     help="Compare with another model, kind, accelerator, Vela program or set of Vela options. "
     "Repeatable, to change several.",
@@ -38,10 +41,9 @@ def command(
 
     The kind is the farm's first, unless --kind or --accelerator names another.
     """
-    # Most of this command is imports, in which the collector would find nothing, now or at exit.
+    # Most of this command is imports, in which the collector would find nothing.
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
-    atexit.register(gc.freeze)
     import ethosu.vela  # noqa: F401  Both processes need it.
 
     from harness.model.nursery import prepare

@@ -9,7 +9,7 @@ from harness.virtual.spec import ABIS
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
 @click.option("--abi", type=click.Choice(ABIS), default=ABIS[0], help="The kernel driver.")
-@click.option("--accelerator", default="ethos-u65-256", metavar="A", help="The NPU.")
+@click.option("--accelerator", default="ethos-u65-256", metavar="NPU", help="The NPU.")
 @click.option(
     "--fault",
     "faults",

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Literal
 
 import click
 
@@ -18,8 +18,12 @@ from harness.farm.desk import Desk, board_named
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_HOLD = 30 * UNITS["d"]
 CHECKED_AT_ONCE = 16
-CHOICE = ("farm", "kind", "board", "tag")
-VISIT = ("farm", "wait", "priority")
+CHOICE = {
+    "kind": "Only boards of this kind. Repeatable.",
+    "board": "Only this board. Repeatable.",
+    "tag": "Only boards that have this tag. Repeatable.",
+}
+VISIT = {"wait": "How long to wait for the board, if it is in use. Default: 0."}
 
 
 def _say(text: str) -> None:
@@ -36,7 +40,7 @@ def command() -> None:
 
 
 @command.command()
-@shared_options(*CHOICE)
+@shared_options("farm", **CHOICE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 def status(options: Options, as_json: bool) -> None:
     """Show each board's state and holder, and the queue."""
@@ -51,9 +55,19 @@ def status(options: Options, as_json: bool) -> None:
 @command.command()
 @click.argument("board", required=False)
 @shared_options("farm")
-@click.option("-n", "count", type=click.IntRange(1, 10**6), default=50, help="How many events.")
+@click.option(
+    "-n",
+    "count",
+    type=click.IntRange(1, 10**6),
+    default=50,
+    metavar="N",
+    help="Show the last N. Default: 50.",
+)
 def log(board: str | None, options: Options, count: int) -> None:
-    """Show forced releases, dropped holders, power switching and quarantines."""
+    """Show what has happened to the boards, or to BOARD.
+
+    That is: forced releases, dropped holders, power switching and quarantines.
+    """
     with _desk(options) as desk:
         for event in desk.ledger.events(board and board_named(desk.selection, board).name, count):
             click.echo(f"{farm_status.stamp(event.at)}  {event.board}  {event.who}  {event.what}")
@@ -61,11 +75,12 @@ def log(board: str | None, options: Options, count: int) -> None:
 
 @command.command()
 @click.argument("names", metavar="[BOARD]...", nargs=-1)
-@shared_options(*CHOICE, "wait")
+@shared_options("farm", "wait", **CHOICE)
 def check(names: tuple[str, ...], options: Options) -> int:
-    """Check boards' health, recover them if need be, and lift quarantines.
+    """Check boards' health, and recover them if need be.
 
-    Boards in use are left alone, and so are those in maintenance unless they are named.
+    A healthy board leaves quarantine. Boards in use are left alone, and so are those in
+    maintenance unless they are named.
     Exits with 1 if a board is unhealthy, or with 75 if one that was named is in use.
     """
     from concurrent.futures import ThreadPoolExecutor
@@ -89,8 +104,10 @@ def check(names: tuple[str, ...], options: Options) -> int:
 
 
 @command.command(context_settings={"allow_interspersed_args": False})
-@shared_options(*CHOICE, "wait", "priority")
-@click.option("--count", type=click.IntRange(1), default=1, metavar="N", help="How many boards.")
+@shared_options("farm", "priority", wait="How long to wait for a board. Default: 3600.", **CHOICE)
+@click.option(
+    "--count", type=click.IntRange(1), default=1, metavar="N", help="How many boards. Default: 1."
+)
 @click.option("--for", "length", metavar="TIME", help="Such as 90s, 30m, 2h or 1d. Default: 1h.")
 @click.option("--reason", default="", help="What others see in `status`.")
 @click.argument("arguments", metavar="[-- COMMAND...]", nargs=-1)
@@ -137,7 +154,7 @@ def release(names: tuple[str, ...], options: Options, force: bool, reason: str) 
 
 @command.command()
 @click.argument("board")
-@shared_options(*VISIT)
+@shared_options("farm", "priority", **VISIT)
 def shell(board: str, options: Options) -> int:
     """Hold a board, and open a shell on it."""
     from harness.link import interactive
@@ -149,7 +166,7 @@ def shell(board: str, options: Options) -> int:
 
 @command.command()
 @click.argument("board")
-@shared_options(*VISIT)
+@shared_options("farm", "priority", **VISIT)
 def console(board: str, options: Options) -> int:
     """Hold a board, and join its serial console. Ctrl-] leaves."""
     from harness.link import interactive
@@ -161,7 +178,7 @@ def console(board: str, options: Options) -> int:
 @command.command()
 @click.argument("source")
 @click.argument("destination")
-@shared_options(*VISIT)
+@shared_options("farm", "priority", **VISIT)
 def copy(source: str, destination: str, options: Options) -> None:
     """Copy a file to or from a board. Write the board's side as BOARD:PATH."""
     there, here = (
@@ -182,8 +199,8 @@ def copy(source: str, destination: str, options: Options) -> None:
 @command.command()
 @click.argument("board")
 @click.argument("action", type=click.Choice(["on", "off", "cycle"]))
-@shared_options(*VISIT)
-def power(board: str, action: Any, options: Options) -> None:
+@shared_options("farm", "priority", **VISIT)
+def power(board: str, action: Literal["on", "off", "cycle"], options: Options) -> None:
     """Switch a board that is free, or that you hold."""
     with _desk(options) as desk, desk.visit(board, f"power {action}") as station:
         if action != "on":

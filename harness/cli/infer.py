@@ -7,6 +7,7 @@ import click
 
 from harness.cli.options import shared_options
 from harness.config.options import Options
+from harness.errors import UsageError
 
 
 @click.command()
@@ -17,13 +18,17 @@ from harness.config.options import Options
     metavar="X.npy",
     type=Path,
     multiple=True,
-    help="One for each input, in the model's order. It may hold a stack of values.",
+    help="One for each input, in the model's order. A stack of values gives an inference for each.",
 )
 @click.option("--output", metavar="DIR", type=Path, required=True, help="Where outputs go.")
 @click.option("--no-cpu-fallback", is_flag=True, help="Refuse a model that isn't all on the NPU.")
 @click.option("--dump-layers", is_flag=True, help="Also write each layer's output to DIR/layers.")
 @click.option("--keep-state", is_flag=True, help="Carry a model's state through a stack.")
-@shared_options("accelerator", "kind", "farm")
+@shared_options(
+    "farm",
+    kind="Use this kind's NPU and Vela settings.",
+    accelerator="Use this NPU, such as ethos-u55-128.",
+)
 def command(
     path: Path,
     inputs: tuple[Path, ...],
@@ -35,10 +40,10 @@ def command(
 ) -> None:
     """Run MODEL on the emulator, and write DIR/output0.npy, ... in the model's order.
 
-    A plain model is first compiled, for --accelerator or --kind, else for the farm's first kind.
+    A model that Vela hasn't compiled is compiled first: for the farm's first kind, unless
+    --kind or --accelerator names another.
     """
     from harness.config.selection import select
-    from harness.errors import UsageError
     from harness.model import Model, compile_model
     from harness.runtime import files
 

@@ -1,12 +1,11 @@
 """harness init"""
 
 import json
+import shlex
 from importlib import metadata
 from pathlib import Path
 
 import click
-
-from harness.errors import UsageError
 
 DISTRIBUTION = "ethos-harness"
 STARTER = Path(__file__).with_name("starter")
@@ -27,23 +26,21 @@ FILES = {
 def command(folder: Path) -> None:
     """Start a project in FOLDER: a farm file, a model list, a qualification plan and a test.
 
-    Files that are there already stay as they are, but for the editors' schemas in .schemas/.
+    The default is the current folder. No file is overwritten, except the schemas in .schemas/.
     """
     from harness.config.schemas import write_schemas
 
     contents = {name: (STARTER / stored).read_text() for name, stored in FILES.items()}
-    try:
-        for name, text in (contents | {"requirements.txt": _requirement()}).items():
-            if (path := folder / name).exists() or path.is_symlink():
-                click.echo(f"kept   {path}")
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-            click.echo(f"wrote  {path}")
-        write_schemas(folder / ".schemas")
-    except OSError as error:
-        raise UsageError(f"{error.filename}: {error.strerror}") from None
-    click.echo("Next: harness run" if folder == Path() else f"Next: cd {folder} && harness run")
+    for name, text in (contents | {"requirements.txt": _requirement()}).items():
+        if (path := folder / name).exists() or path.is_symlink():
+            click.echo(f"kept   {path}")
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        click.echo(f"wrote  {path}")
+    write_schemas(folder / ".schemas")
+    go_there = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    click.echo(f"Next: {go_there}harness run")
 
 
 def _requirement() -> str:

@@ -11,8 +11,12 @@ from harness.config.options import OPTIONS, options_from
 Callback = Callable[..., Any]
 
 
-def shared_options(*names: str) -> Callable[[Callback], Callback]:
-    """Give a command these options, gathered into its `options` argument."""
+def shared_options(*names: str, **helps: str) -> Callable[[Callback], Callback]:
+    """Give a command these options, gathered into its `options` argument.
+
+    One that is given as a keyword gets that help in place of its own.
+    """
+    names = (*names, *helps)
 
     def decorate(callback: Callback) -> Callback:
         @functools.wraps(callback)
@@ -24,7 +28,7 @@ def shared_options(*names: str) -> Callable[[Callback], Callback]:
         for option in reversed([option for option in OPTIONS if option.name in names]):
             command = click.option(
                 option.flag,
-                help=option.help,
+                help=helps.get(option.name, option.help),
                 metavar=option.metavar or None,
                 type=option.parse,
                 multiple=option.repeats,

@@ -21,16 +21,23 @@ MOST_LINES = 12
 
 @click.command()
 @click.argument("plan", type=Path)
-@shared_options("farm", "target", "driver", "wait", "priority", "artifacts")
+@shared_options(
+    "farm",
+    "priority",
+    target="Where to run. The default, auto, takes the emulator only for a kind with no boards.",
+    driver="The driver build, in place of the plan's. Repeatable. Implies --target board.",
+    wait="How long to wait for a board. Default: 3600.",
+    artifacts="Where the record's folder goes. Default: artifacts.",
+)
 @click.option("--afresh", is_flag=True, help="Start a new attempt, even if one can be resumed.")
 def command(plan: Path, options: Options, afresh: bool) -> int:
     """Run the qualification PLAN, and leave its record in one folder.
 
     An attempt that was interrupted resumes, if no input has changed.
-    --driver takes the place of the plan's driver.
 
     \b
-    Exit codes: 0 qualified, 1 not qualified, 75 incomplete, 4 bad usage or input.
+    Exit codes: 0 qualified, 1 not qualified, 75 incomplete,
+    4 bad usage or input.
     """
     from harness.qualify.brief import load_brief
     from harness.qualify.qualification import qualify

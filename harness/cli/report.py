@@ -23,6 +23,7 @@ def command(run: Path | None, options: Options, show: bool, days: float | None) 
     """Build the report of RUN, a run's folder or id. The default is the latest run.
 
     A killed run is first completed from the checks that had ended.
+    Without Allure there is only overview.html, and the exit code is 1.
     """
     from harness.config.selection import select
     from harness.results import folder, pruning, report

@@ -9,32 +9,34 @@ from harness.virtual import VirtualFarm
 from harness.virtual.processes import run_in_foreground
 from harness.virtual.spec import ABIS, SERVERS, SHELLS
 
-COUNT: dict[str, Any] = {"type": click.IntRange(0), "default": 0, "metavar": "N"}
+COUNT: dict[str, Any] = {"default": 0, "show_default": False, "metavar": "N"}
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "show_default": True})
-@click.option("--ssh", **COUNT, help="Boards with SSH. With no boards named, there is one.")
+@click.option("--ssh", **COUNT, help="Boards with SSH.")
 @click.option("--serial", **COUNT, help="Boards with a serial console.")
 @click.option("--both", **COUNT, help="Boards with both.")
 @click.option("--mcu", **COUNT, help="Microcontrollers, in QEMU.")
-@click.option("--accelerator", default=VirtualFarm.accelerator, metavar="A", help="Their NPU.")
+@click.option("--accelerator", default=VirtualFarm.accelerator, metavar="NPU", help="Their NPU.")
 @click.option(
     "--abi", type=click.Choice(ABIS), default=VirtualFarm.abi, help="Their kernel driver."
 )
 @click.option("--server", type=click.Choice(SERVERS), default=SERVERS[0], help="Their SSH server.")
 @click.option("--shell", type=click.Choice(SHELLS), default=SHELLS[0], help="Their shell.")
-@click.option("--baud", type=click.IntRange(50), metavar="RATE", help="Pace the consoles.")
+@click.option("--baud", type=click.IntRange(50), metavar="RATE", help="Slow the consoles to this.")
 @click.option("--database", metavar="URL_OR_FILE", help="In place of the farm's own SQLite file.")
 @click.option(
     "--fault",
     "faults",
     multiple=True,
     metavar="[BOARD:]FAULT",
-    help="Give a fault, such as flipped-bit, to a board or to all that can have it.",
+    help="Give a fault, such as flipped-bit, to a board or to all that can have it. Repeatable.",
 )
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(arguments: tuple[str, ...], faults: tuple[str, ...], **settings: Any) -> int:
     """Start virtual boards, run COMMAND with HARNESS_FARM set to them, and stop them.
+
+    The default is one board with SSH.
 
     \b
     harness virtual --ssh 2 -- harness run --target board

@@ -15,7 +15,7 @@ from harness.plugin.session import entry_of, is_first, kind_of
 from harness.results.check import Check
 from harness.results.folder import COLLECTED, Collected
 from harness.results.redaction import cleaned
-from harness.results.run import replace_file
+from harness.results.storage import replace_file
 
 CHECK = pytest.StashKey[Check]()
 LEFT_OUT = pytest.StashKey[list[Check]]()

@@ -22,15 +22,15 @@ NOT_RUN = "[NOTRUN]"
 
 def furthest(brief: Brief, kind: str, slots: list[Slot]) -> list[Slot]:
     """The boards that came furthest. Of the others, only failures count."""
-    begun = [slot for slot in slots if slot.checks()]
-    begun.sort(key=lambda slot: -sum(map(has_result, slot.checks().values())))
+    begun = [slot for slot in slots if slot.checks]
+    begun.sort(key=lambda slot: -sum(map(has_result, slot.checks)))
     return begun[: brief.needed(kind)]
 
 
 def of_kind(brief: Brief, kind: str, slots: list[Slot]) -> Iterator[Finding]:
     plan, used = brief.plan, furthest(brief, kind, slots)
     for slot in slots:
-        for check in slot.checks().values():
+        for check in slot.checks:
             if check.status == "failed":
                 what = f"failed ({check.category}): {check.headline}"
                 found = Finding("fails", what, kind, slot.board, check.id, check.planned)
@@ -98,7 +98,7 @@ def with_waiver(plan: Plan, finding: Finding) -> Finding:
 
 
 def _shortfalls(plan: Plan, slot: Slot) -> Iterator[Finding]:
-    checks, deselected = slot.checks().values(), slot.deselected()
+    checks, deselected = slot.checks, slot.deselected()
     for suite in sorted(set(plan.suites) - {check.planned for check in checks}):
         yield Finding("lacks", f"the suite {suite} has no checks", slot.kind, slot.board, "", suite)
     for check in checks:
@@ -139,7 +139,7 @@ def _stand_ins(plan: Plan, slot: Slot) -> Iterator[Finding]:
 
 
 def _versions(plan: Plan, slot: Slot) -> Iterator[Finding]:
-    found = versions_of(slot.checks().values())
+    found = versions_of(slot.checks)
     for part, wanted in (plan.versions.ranges() | plan.kinds[slot.kind].versions.ranges()).items():
         rule = f"{part} must be {wanted}"
         if part not in found:

@@ -15,14 +15,14 @@ import msgspec
 import harness
 from harness.config.folders import SUITES
 from harness.qualify.record import Input
-from harness.results.run import load, save
+from harness.results.storage import load, save
 from harness.target.digests import read_digest
 
 LIST = "imports.json"
 VERSION = 1
 PACKAGE_FOLDERS = [*site.getsitepackages(), site.getusersitepackages()]
 NOT_THE_PROJECTS = tuple(
-    os.path.join(folder, "")
+    f"{folder}{os.sep}"
     for folder in (*PACKAGE_FOLDERS, sysconfig.get_path("stdlib"), *harness.__path__, SUITES)
 )
 

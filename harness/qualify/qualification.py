@@ -30,9 +30,11 @@ from harness.qualify.running import Runner, slots_of
 from harness.qualify.slot import Slot, has_result
 from harness.qualify.verdict import conclude
 from harness.results import pages, report
+from harness.results.check import Check
 from harness.results.folder import PAGE, QUALIFICATION, new_id
 from harness.results.redaction import cleaned
-from harness.results.run import Run, load, replace_file, save
+from harness.results.run import Run
+from harness.results.storage import load, replace_file, save
 
 Say = Callable[[str], None]
 
@@ -58,7 +60,8 @@ def qualify(brief: Brief, say: Say, afresh: bool = False) -> tuple[Qualification
         record.inputs += [module for module in modules if module.source not in listed]
         inputs.list_private(record.inputs, folder, brief.path.parent)
         conclude(record, brief, slots, doubts)
-        record = _write(folder, record, every, say)
+        record = cleaned(record)
+        _write(folder, record, every, say)
         with contextlib.suppress(FarmFault):
             attempts.end(record)
     return record, folder
@@ -101,10 +104,11 @@ def _locked(folder: Path) -> Iterator[int]:
         raise UsageError(f"--artifacts {folder.parent}: {error.strerror}") from None
     lock = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FarmFault(f"{folder}: another process is still working on this plan") from None
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise FarmFault(f"{folder}: another process is still working on this plan") from None
+    try:
         yield lock
     finally:
         os.close(lock)
@@ -134,31 +138,22 @@ def _consult(
     """Put this attempt on record, and learn of the others."""
     try:
         for slot in slots:
-            attempts.note(record.id, slot.kind, slot.board, list(slot.checks().values()))
+            attempts.note(record.id, slot.kind, slot.board, slot.checks)
         record.earlier = attempts.others(record.id)
         noted = [f for kind in record.builds for f in attempts.failures(record.id, kind)]
     except HarnessError as error:
         yield Finding("lacks", f"the earlier attempts are unknown: {error}")
         return
-    failed = {(s.board, c.id) for s in slots for c in s.checks().values() if c.status == "failed"}
-    for f in noted:
-        if (f.board, f.check) not in failed:
-            what = f"failed, in a run that is gone: {f.message}"
-            yield with_waiver(brief.plan, Finding("fails", what, f.kind, f.board, f.check))
+    failed = {(s.board, c.id) for s in slots for c in s.checks if c.status == "failed"}
+    for kind, board, check, message in map(msgspec.structs.astuple, noted):
+        if (board, check) not in failed:
+            what = f"failed, in a run that is gone: {message}"
+            yield with_waiver(brief.plan, Finding("fails", what, kind, board, check))
 
 
-def _write(folder: Path, record: Qualification, slots: list[Slot], say: Say) -> Qualification:
-    record = cleaned(record)
+def _write(folder: Path, record: Qualification, slots: list[Slot], say: Say) -> None:
     save(folder / QUALIFICATION, record)
-    checks = []
-    for slot in slots:
-        standing = slot.checks()
-        for run in slot.runs:
-            every = (*run.checks, *run.not_run, *run.deselected)
-            for check in (c for c in every if standing.get(c.id) is c or has_result(c)):
-                # Allure would show one id on two boards as a retry, and hide the first.
-                named = msgspec.structs.replace(check, id=f"{check.id} @ {slot}")
-                checks.append((slot.folder / run.id, named))
+    checks = [pair for slot in slots for pair in _reported(slot)]
     whole = Run(VERSION, record.id, record.start, record.stop, EXIT_CODES[record.verdict])
     whole.environment = {"verdict": record.headline, **record.environment}
     whole.checks = [check for _, check in checks]
@@ -169,4 +164,14 @@ def _write(folder: Path, record: Qualification, slots: list[Slot], say: Say) -> 
     has_report = (folder / report.REPORT).exists()
     replace_file(folder / PAGE, pages.render("qualification", record=record, has_report=has_report))
     seal(folder)
-    return record
+
+
+def _reported(slot: Slot) -> Iterator[tuple[Path, Check]]:
+    """Every result, and each check that still has none, with its run's folder."""
+    standing = {check.id: check for check in slot.checks}
+    for run in slot.runs:
+        for check in (*run.checks, *run.not_run, *run.deselected):
+            if has_result(check) or standing.get(check.id) is check:
+                # Allure would show one id on two boards as a retry, and hide the first.
+                named = msgspec.structs.replace(check, id=f"{check.id} @ {slot}")
+                yield slot.folder / run.id, named

@@ -63,7 +63,7 @@ class Runner:
             slots,
             key=lambda slot: (
                 queue.condition(slot.board).state != "ready",
-                len(slot.missing()) - len(slot.checks()),
+                len(slot.missing()) - len(slot.checks),
                 len(queue.holders(slot.board)),
             ),
         )

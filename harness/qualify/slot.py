@@ -44,7 +44,6 @@ class Slot:
         self.kind, self.board = kind, board
         self.folder = record_folder / "runs" / kind / board
         self.log = record_folder / "logs" / f"{kind}.{board}.log"
-        self.runs: list[Run] = []
         self.reload()
 
     def __str__(self) -> str:
@@ -53,17 +52,7 @@ class Slot:
     def reload(self) -> None:
         folders = {path.parent.resolve() for path in self.folder.glob(f"*/{RECORD}")}
         self.runs = sorted(map(finished_run, folders), key=lambda run: run.start)
-
-    def checks(self) -> dict[str, Check]:
-        """Every check that is required here, as it last stood. One that never ran has no status."""
-        found: dict[str, Check] = {}
-        for run in self.runs:
-            # A file that couldn't be collected is in no suite, and the next run tries it again.
-            ended = [check for check in run.checks if check.planned or run is self.runs[-1]]
-            for check in (*run.deselected, *run.not_run, *ended):
-                if check.id not in found or not has_result(found[check.id]):
-                    found[check.id] = check
-        return found
+        self.checks = _as_they_stand(self.runs)
 
     def deselected(self) -> set[str]:
         return {check.id for check in self.runs[-1].deselected} if self.runs else set()
@@ -71,10 +60,10 @@ class Slot:
     def missing(self) -> list[Check]:
         """What another run could still give."""
         deselected = self.deselected()
-        return [c for c in self.checks().values() if not has_result(c) and c.id not in deselected]
+        return [c for c in self.checks if not has_result(c) and c.id not in deselected]
 
     def finished(self) -> bool:
-        return bool(self.checks()) and not self.missing()
+        return bool(self.checks) and not self.missing()
 
     def let_down_by_the_farm(self) -> bool:
         return any(check.category == Category.FARM_FAULT for check in self.missing())
@@ -127,12 +116,24 @@ class Slot:
             full=brief.plan.full,
             other_accelerators=set(npus.values()) - {npus[self.kind]},
             artifacts=str(brief.selection.options.artifacts.absolute()),
-            done={name for name, check in self.checks().items() if has_result(check)},
+            done={check.id for check in self.checks if has_result(check)},
         )
 
 
+def _as_they_stand(runs: list[Run]) -> list[Check]:
+    """Every check that is required, as it last stood. One that never ran has no status."""
+    found: dict[str, Check] = {}
+    for run in runs:
+        # A file that couldn't be collected is in no suite, and the next run tries it again.
+        ended = [check for check in run.checks if check.planned or run is runs[-1]]
+        for check in (*run.deselected, *run.not_run, *ended):
+            if check.id not in found or not has_result(found[check.id]):
+                found[check.id] = check
+    return list(found.values())
+
+
 def checks_of(slots: Iterable[Slot]) -> list[Check]:
-    return [check for slot in slots for check in slot.checks().values()]
+    return [check for slot in slots for check in slot.checks]
 
 
 def has_result(check: Check) -> bool:

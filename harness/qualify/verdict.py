@@ -103,7 +103,7 @@ def _cell(kind: str, suite: str, slots: list[Slot], found: list[Finding], brief:
 
 def _retries(slot: Slot) -> Iterator[Listed]:
     """Tries that gave no verdict, of checks that were then run again."""
-    standing = slot.checks()
+    standing = {check.id: check for check in slot.checks}
     for check in (check for run in slot.runs for check in run.checks):
         for attempt in check.attempts:
             yield Listed(check.id, f"on {attempt.board}: {attempt.reason}")
@@ -112,7 +112,7 @@ def _retries(slot: Slot) -> Iterator[Listed]:
 
 
 def _tested(slot: Slot) -> Tested:
-    versions = findings.versions_of(slot.checks().values())
+    versions = findings.versions_of(slot.checks)
     return Tested(
         slot.kind,
         slot.board,

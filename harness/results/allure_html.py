@@ -45,9 +45,9 @@ def command() -> list[str]:
     raise Unsupported("install Node.js, or put Allure's `allure` command on PATH")
 
 
-def generate(folder: Path, title: str, past: Sequence[PastRun]) -> bytes:
+def generate(program: list[str], folder: Path, title: str, past: Sequence[PastRun]) -> bytes:
     """The page for the results in a scratch folder, with the trends of these earlier runs."""
-    program, past = command(), past[-RUNS_SHOWN:]
+    past = past[-RUNS_SHOWN:]
     if PINNED not in program and _run([*program, "--version"], folder).startswith("2."):
         _prepare_for_2(folder / RESULTS / "history", past)
         options = ["--single-file", "--name", title]

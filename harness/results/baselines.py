@@ -13,8 +13,10 @@ import yaml
 from harness.config.baselines import Baseline, Baselines, Level, Thresholds
 from harness.errors import UsageError
 from harness.results.check import NO_EXPECTED_OUTPUT, Category, Check, Figure
+from harness.results.comments import carried_over
 from harness.results.regression import change, judged, margin, threshold, tracked
-from harness.results.run import Run, replace_file
+from harness.results.run import Run
+from harness.results.storage import replace_file
 
 HEADER = (
     "# Accepted performance figures, by place, kind and model. `harness baseline` writes this.\n"
@@ -123,8 +125,11 @@ def write(path: Path, baselines: Baselines, accepted: Sequence[Update]) -> None:
         place, kind, model = update.subject
         by_model = document["baselines"].setdefault(place, {}).setdefault(kind, {})
         by_model[model] = msgspec.to_builtins(update.new)
-    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    text = yaml.safe_dump(
+        document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=math.inf
+    )
     try:
-        replace_file(path.resolve(), (HEADER + text).encode())
+        text = carried_over(path.read_bytes(), text) if path.exists() else HEADER + text
+        replace_file(path.resolve(), text.encode())
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None

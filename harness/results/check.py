@@ -16,7 +16,7 @@ from harness.npu.where import Where
 Status = Literal["passed", "failed", "broken", "skipped"]
 """A broken check gave no verdict on the target: the farm or a bad input kept it from running."""
 NO_EXPECTED_OUTPUT = "has no expected output"
-DID_NOT_RUN = "This check did not run: the run ended first."
+DID_NOT_RUN = "This check did not run."
 
 
 class Category(StrEnum):

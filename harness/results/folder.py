@@ -14,7 +14,8 @@ import msgspec
 from harness.errors import UsageError
 from harness.results import allure, junit, summary
 from harness.results.check import Check
-from harness.results.run import VERSION, Run, load, replace_file, save
+from harness.results.run import VERSION, Run
+from harness.results.storage import load, replace_file, save
 
 RECORD = "run.json"
 SUMMARY = "summary.md"
@@ -78,7 +79,7 @@ class RunFolder:
             folder = cls(path, Run(VERSION, path.name, 0))
         except (BlockingIOError, PermissionError):
             return None
-        folder.run = load(path / RECORD, Run)
+        folder.run = load(path / RECORD, Run, VERSION)
         if not folder.run.stop:  # Otherwise it was closed, or all but.
             # What follows the last line break was cut short.
             lines = (path / JOURNAL).read_bytes().split(b"\n")[:-1]
@@ -121,7 +122,7 @@ def finished_run(path: Path) -> Run:
         folder.close()
     elif (path / JOURNAL).exists():
         raise UsageError(f"{path}: this run is still under way")
-    return load(path / RECORD, Run)
+    return load(path / RECORD, Run, VERSION)
 
 
 def find(artifacts: Path, named: Path | None) -> Path:

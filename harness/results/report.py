@@ -13,7 +13,8 @@ from harness.results.check import DID_NOT_RUN, Check
 from harness.results.folder import SUMMARY, finished_run
 from harness.results.history import Line, PastRun
 from harness.results.regression import tracked
-from harness.results.run import Run, replace_file
+from harness.results.run import Run
+from harness.results.storage import replace_file
 from harness.results.trends import Change
 
 REPORT = "report.html"
@@ -54,6 +55,7 @@ def allure_page(
     title: str, run: Run, checks: Sequence[tuple[Path, Check]], past: Sequence[PastRun] = ()
 ) -> bytes:
     """The report on some checks, each with its run's folder. Those folders stay as they are."""
+    program = allure_html.command()
     with tempfile.TemporaryDirectory(prefix="harness-allure-") as name:
         scratch = Path(name)
         results = scratch / allure.RESULTS
@@ -67,7 +69,7 @@ def allure_page(
             allure.store_attachments(scratch, check)
             allure.write_result(results, check)
         allure.write_run(results, run)
-        return allure_html.generate(scratch, title, past)
+        return allure_html.generate(program, scratch, title, past)
 
 
 def _annotate(

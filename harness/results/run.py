@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from pathlib import Path
-from typing import TypeVar
-
-import msgspec
 
 from harness.errors import FarmFault, UsageError
 from harness.results.check import Category, Check, Fact
-
-T = TypeVar("T", bound=msgspec.Struct)
 
 VERSION = 1
 
@@ -47,34 +40,3 @@ class Run(Fact):
         if Category.FARM_FAULT in causes:
             return FarmFault.exit_code
         return UsageError.exit_code if causes else 0
-
-
-class Versioned(msgspec.Struct):
-    version: int
-
-
-def load(path: Path, record: type[T], newest: int = VERSION) -> T:
-    """Read one of our own JSON files."""
-    try:
-        data = path.read_bytes()
-        version = msgspec.json.decode(data, type=Versioned).version
-        if version > newest:
-            raise UsageError(
-                f"{path}: version {version} is newer than this harness reads ({newest}); upgrade it"
-            )
-        return msgspec.json.decode(data, type=record)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    except msgspec.DecodeError as error:
-        raise UsageError(f"{path} is damaged: {error}") from None
-
-
-def save(path: Path, record: msgspec.Struct) -> None:
-    replace_file(path, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader, or a kill, finds the old file or the new one, whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(data)
-    draft.replace(path)

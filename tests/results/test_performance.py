@@ -85,6 +85,29 @@ def test_accepting_keeps_the_thresholds_and_the_other_models(tmp_path):
     assert baselines.updates(run(0, measured(0)), after) == []
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_accepting_keeps_each_comment_with_its_key(tmp_path, encoding):
+    path = tmp_path / "baselines.yaml"
+    lines = [
+        "thresholds:",
+        "  counts: 5  # the boards are noisy",
+        "baselines:",
+        "  board:",
+        "    npu:",
+        "      # agreed with Zoë",
+        "      'no #1': {figures: {cycles: 7}}",
+        "# the end",
+    ]
+    path.write_text("\n".join(lines), encoding, newline="\r\n")
+    for seed in (0, 1):
+        assert accepted(tmp_path, measured(seed)).thresholds.counts == 5
+        text = path.read_text("utf-8")
+        assert "# the boards are noisy\nthresholds: {counts: 5" in text
+        assert "\n      # agreed with Zoë\n      'no #1':" in text
+        assert text.endswith("\n# the end\n")
+        assert text.count("#") == 4
+
+
 @given(st.lists(st.integers(0, 2**48), min_size=1, max_size=40))
 def test_a_level_lies_among_its_samples(samples):
     found = level(samples)
