@@ -53,22 +53,25 @@ class SshLink:
             return Finished(status, output.strip())
 
     def start(self, script: str) -> Channel:
+        # paramiko waits without limit for the server to take a command.
+        limit = _closed_after(SLOW_START * self._timeouts.silence, self._transport)
         with _as_link_error("the link broke"):
             session = self.session()
-            # paramiko waits without limit for the server to take a command.
-            with _closed_after(SLOW_START * self._timeouts.silence, self._transport):
+            with limit:
                 session.exec_command(script)
                 printed = b""
-                while GREETING not in printed and (data := session.recv(PACKET)):
-                    printed += data
+                while data := session.recv(PACKET):
+                    _, greeted, rest = (printed := printed + data).partition(GREETING)
+                    if greeted:
+                        return Channel(Session(session, self), self._timeouts.silence, rest)
                 # Kept apart, since a server may deliver a login script's errors after the greeting.
-                errors = b"" if GREETING in printed else session.makefile_stderr("rb").read()
-        if GREETING not in printed:
+                printed += session.makefile_stderr("rb").read()
+                # Dropbear closes a new session if it meets the end of an earlier one's command.
+                session.recv_exit_status()
             session.close()
-            if not self._transport.is_active():
-                raise LinkError("no answer while the agent was starting")
-            raise NotStarted((printed + errors).decode(errors="replace").strip())
-        return Channel(Session(session, self), self._timeouts.silence, printed.split(GREETING)[1])
+        if not self._transport.is_active():
+            raise LinkError("no answer while the agent was starting")
+        raise NotStarted(printed.decode(errors="replace").strip())
 
     def session(self) -> paramiko.Channel:
         return self._transport.open_session(timeout=SLOW_START * self._timeouts.silence)

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
 from harness.config.board import Ssh
 from harness.errors import AccessError, ConfigError
 from harness.link.sshconfig import Route
@@ -30,7 +33,7 @@ class _Login:
         for name, attempt in self._attempts():
             try:
                 attempt(self._route.user)
-            except (paramiko.SSHException, OSError) as error:
+            except (paramiko.SSHException, OSError, EOFError) as error:
                 # paramiko tells these apart only by their text.
                 if "used for signing" in str(error):
                     raise AccessError("ssh-agent refused to sign with its key") from None
@@ -68,13 +71,18 @@ class _Login:
 
     def _key_file(self, path: Path) -> Iterator[Attempt]:
         try:
-            key = paramiko.PKey.from_path(path)
+            key = _read_key(path)
         except OSError as error:
             self._tried.append(f"not {path} ({error.strerror})")
-        except Exception:  # paramiko passes on all of `cryptography`'s, as for a hardware key.
+            return
+        except Exception:  # The two libraries have no common error.
             self._tried.append(f"not {path} (no private key, or a locked one: use ssh-agent)")
-        else:
-            yield str(path), partial(self._transport.auth_publickey, key=key)
+            return
+        attempt = partial(self._transport.auth_publickey, key=key)
+        yield str(path), attempt
+        with contextlib.suppress(OSError, ValueError):  # Most keys have no certificate.
+            key.load_certificate(Path(certificate := f"{path}-cert.pub").read_text())
+            yield certificate, attempt
 
     def _agent_keys(self) -> list[paramiko.PKey]:
         try:
@@ -84,6 +92,20 @@ class _Login:
         self._stack.callback(agent.close)
         route = self._route
         return [key for key in agent.get_keys() if route.use_agent or _is_among(key, route.keys)]
+
+
+def _read_key(path: Path) -> paramiko.PKey:
+    """`PKey.from_path` refuses PKCS #8, and never offers a key without its certificate."""
+    data = path.read_bytes()
+    if b"OPENSSH PRIVATE KEY" in data:
+        key: object = serialization.load_ssh_private_key(data, None)
+    else:
+        key = serialization.load_pem_private_key(data, None)
+    if isinstance(key, rsa.RSAPrivateKey):
+        return paramiko.RSAKey(key=key)
+    if isinstance(key, ec.EllipticCurvePrivateKey):
+        return paramiko.ECDSAKey(vals=(key, key.public_key()))
+    return paramiko.Ed25519Key(filename=str(path))
 
 
 def _is_among(key: paramiko.PKey, private_files: list[Path]) -> bool:

@@ -56,7 +56,7 @@ class Npu(Protocol):
     def allocate(self, size: int) -> int:
         """A writable region. Raises Unsupported, with both sizes, if it can't fit."""
 
-    def load(self, data: bytes) -> int:
+    def load(self, data: bytes | memoryview) -> int:
         """A read-only region that holds `data`. What a board already holds isn't sent again."""
 
     def write(self, region: int, offset: int, data: bytes) -> None: ...

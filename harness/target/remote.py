@@ -113,8 +113,8 @@ class RemoteNpu(_Remote):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker, Npu)
 
-    def load(self, data: bytes) -> int:
-        return int(self._ask("load", self._content(data)))
+    def load(self, data: bytes | memoryview) -> int:
+        return int(self._ask("load", self._content(bytes(data))))
 
     def write(self, region: int, offset: int, data: bytes) -> None:
         self._ask("write", region, offset, self._content(data))

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from harness.config.board import Ssh
 from harness.config.secrets import Secret
 from harness.errors import AccessError, LinkError
+from harness.link.base import NotStarted
 from harness.link.hostkeys import trust
+from harness.link.opening import open_link
 from tests.boards import closed_port, rig, until
 from tests.needs import program
 
@@ -46,9 +49,8 @@ def test_a_password_comes_from_the_environment_and_reaches_no_message(server, mo
 
 def test_a_key_that_cannot_be_used_is_named(tmp_path):
     (tmp_path / "junk").write_text("no key")
-    keygen = program("ssh-keygen", "openssh-client")
     locked = ["-N", "a phrase", "-a", "1", "-Z", "chacha20-poly1305@openssh.com"]
-    subprocess.run([keygen, "-qt", "ed25519", "-f", tmp_path / "odd", *locked], check=True)
+    keygen("-t", "ed25519", "-f", tmp_path / "odd", *locked)
     causes = {
         "missing": "No such file",
         "junk": "no private key",
@@ -59,6 +61,42 @@ def test_a_key_that_cannot_be_used_is_named(tmp_path):
             board.change("ssh", key=tmp_path / key)
             with pytest.raises(AccessError, match=f"{key} .{cause}"):
                 board.connect()
+
+
+@SERVERS
+def test_a_script_that_started_no_agent_has_ended_before_the_next_session(server):
+    with rig(server=server) as board, closing(open_link(board.board, board.kind.timeouts)) as link:
+        with pytest.raises(NotStarted, match="no agent"):
+            link.start("echo no agent; exec >&- 2>&-; sleep 0.2; touch ended")
+        assert link.run("ls ended") == (0, "ended")
+
+
+def keygen(*arguments):
+    subprocess.run([program("ssh-keygen", "openssh-client"), "-q", *arguments], check=True)
+
+
+def test_each_form_of_key_that_openssh_takes_works(tmp_path):
+    forms = [("rsa", "PKCS8"), ("rsa", "RFC4716"), ("ecdsa", "PEM"), ("ecdsa", "PKCS8")]
+    with rig() as board:
+        [authorized] = board.root.rglob("authorized_keys")
+        for sort, form in forms:
+            size = ["-b", "2048"] if sort == "rsa" else []
+            keygen("-N", "", "-t", sort, *size, "-m", form, "-f", key := tmp_path / (sort + form))
+            shutil.copy(f"{key}.pub", authorized)
+            board.change("ssh", key=key)
+            assert works(board)
+
+
+def test_a_key_is_offered_both_alone_and_with_its_certificate(tmp_path):
+    for name in ("authority", "key"):
+        keygen("-N", "", "-t", "ed25519", "-f", tmp_path / name)
+    with rig() as board:
+        keygen("-s", tmp_path / "authority", "-I", "a", "-n", board.farm.user, tmp_path / "key.pub")
+        board.change("ssh", key=tmp_path / "key")
+        [authorized] = board.root.rglob("authorized_keys")
+        for option, trusted in (("", "key.pub"), ("cert-authority ", "authority.pub")):
+            authorized.write_text(option + (tmp_path / trusted).read_text())
+            assert works(board)
 
 
 def test_a_key_in_ssh_agent_or_in_its_usual_place_is_found(home, monkeypatch):

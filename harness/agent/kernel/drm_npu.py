@@ -68,9 +68,9 @@ class DrmNpu:
             memory = undo.enter_context(mmap.mmap(self._fd, size, offset=offset))
             return self._handles.add("region", Region(handle, memory), undo.pop_all().close)
 
-    def load(self, data: bytes) -> int:
+    def load(self, data: bytes | memoryview) -> int:
         region = self.allocate(len(data))
-        self.write(region, 0, data)
+        self.write(region, 0, bytes(data))
         return region
 
     def write(self, region: int, offset: int, data: bytes) -> None:
@@ -99,20 +99,16 @@ class DrmNpu:
 
     def run(self, program: int, events: Sequence[int] = (), timeout: float = 60) -> Counts:
         prepared = self._handles.get("program", program)
-        if not self._info.counters:
+        self._log.take()
+        if self._info.counters:
+            counts = self._submit_counted(prepared, events, timeout)
+        else:
             self._submit(prepared, 0, timeout)
-            return Counts(None, (None,) * len(events))
-        # A monitor adds up all its jobs, so each run has a new one.
-        ids = self._hardware_ids(events)
-        monitor = drm.PERFMON_CREATE.send(self._fd, count=len(ids), events=ids).id
-        try:
-            self._submit(prepared, monitor, timeout)
-            values = Pinned(bytes(8 * (len(ids) + 1)))
-            drm.PERFMON_GET_VALUES.send(self._fd, id=monitor, values=values.address)
-        finally:
-            drm.PERFMON_DESTROY.send(self._fd, id=monitor)
-        *counts, cycles = struct.unpack(f"<{len(ids) + 1}Q", bytes(values))
-        return Counts(cycles, tuple(counts))
+            counts = Counts(None, (None,) * len(events))
+        for line in self._log.take().splitlines():
+            if drm.FAULT_LINE in line or drm.HANG_LINE in line:
+                raise (NpuFault if drm.FAULT_LINE in line else Hang)(f"the kernel logged: {line}")
+        return counts
 
     def release(self, handle: int) -> None:
         self._handles.release(handle)
@@ -148,8 +144,20 @@ class DrmNpu:
             raise DriverError(f"there is no PMU event with the index {max(events)}")
         return [known[index].hardware_id for index in events]
 
+    def _submit_counted(self, program: Program, events: Sequence[int], timeout: float) -> Counts:
+        """A monitor adds up all its jobs, so each run has a new one. It counts until it is read."""
+        ids = self._hardware_ids(events)
+        values = Pinned(bytes(8 * (len(ids) + 1)))
+        monitor = drm.PERFMON_CREATE.send(self._fd, count=len(ids), events=ids).id
+        try:
+            self._submit(program, monitor, timeout)
+            drm.PERFMON_GET_VALUES.send(self._fd, id=monitor, values=values.address)
+        finally:
+            drm.PERFMON_DESTROY.send(self._fd, id=monitor)
+        *counts, cycles = struct.unpack(f"<{len(ids) + 1}Q", bytes(values))
+        return Counts(cycles, tuple(counts))
+
     def _submit(self, program: Program, monitor: int, timeout: float) -> None:
-        self._log.take()
         job = Pinned(program.job)
         drm.SUBMIT.send(self._fd, jobs=job.address, count=1, perfmon=monitor)
         deadline = time.monotonic_ns() + int(timeout * 1e9)
@@ -160,9 +168,6 @@ class DrmNpu:
             if refusal.errno in (errno.ETIME, errno.ETIMEDOUT, errno.EBUSY):
                 raise Hang(f"the inference was still running after {timeout:g} s") from None
             raise
-        for line in self._log.take().splitlines():
-            if drm.FAULT_LINE in line or drm.HANG_LINE in line:
-                raise (NpuFault if drm.FAULT_LINE in line else Hang)(f"the kernel logged: {line}")
 
     def _memory(self, region: int, end: int) -> mmap.mmap:
         memory: mmap.mmap = self._handles.get("region", region).memory

@@ -44,8 +44,8 @@ class StubNpu:
         self._regions[handle := next(self._handles)] = Block(size)
         return handle
 
-    def load(self, data: bytes) -> int:
-        self._regions[handle := next(self._handles)] = Block(len(data), data)
+    def load(self, data: bytes | memoryview) -> int:
+        self._regions[handle := next(self._handles)] = Block(len(data), bytes(data))
         return handle
 
     def write(self, region: int, offset: int, data: bytes) -> None:
