@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 
 from harness.analysis.deadline import Deadline, OutOfTime
-from harness.analysis.tracing import Cuts, Elusive, Finding, Runner, Trace
+from harness.analysis.tracing import Cuts, Elusive, Finding, Runner, Trace, Truth
 from harness.config.farm import Vela
 from harness.errors import HarnessError
 from harness.model import Cut, Model, compare
@@ -116,7 +116,7 @@ class Case:
 
     def _three_ways(self) -> Diagnosis:
         if not self.model.accelerator:
-            finding = self._search(self.rerun, self._by_reference)
+            finding = self._search(self._cuts.search, self.rerun, self._by_reference)
             return Diagnosis(Blame.DELEGATE, "it compiles the model itself", finding)
         if self._same(self._emulated, self._reference, self.tolerance):
             return self._target_alone("the emulator and the reference agree")
@@ -149,7 +149,7 @@ class Case:
         return Diagnosis(None, because)
 
     def _target_alone(self, agreement: str) -> Diagnosis:
-        finding = self._search(self.rerun, lambda piece: self._cuts.run(piece, self._cuts.emulate))
+        finding = self._search(self._cuts.search_by_halves, self.rerun, self._by_emulator)
         if finding and finding.operator == 0:
             self._remarks.append("That is the very first, so suspect the path of the data too.")
         because = f"{agreement}, and the {self._target} alone differs on the same stream"
@@ -159,10 +159,9 @@ class Case:
         if not (finding := trace and trace.wrong):
             if self._cuts.compiled(self._cuts.source).data != self.model.data:
                 return Diagnosis(Blame.COMPILED_FILE, "it is not what Vela makes of its source")
-            values = trace.values if trace and trace.roundings else None
-            finding = self._search(
-                self._cuts.emulate, lambda piece: self._by_reference(piece, values)
-            )
+            traced = trace.values if trace and trace.roundings else None
+            truth = partial(self._by_reference, traced=traced)
+            finding = self._search(self._cuts.search, self._cuts.emulate, truth)
         if self.on_emulator:
             because = "the stream's output is not the reference's. A board would tell which"
             return Diagnosis(Blame.COMPILER_OR_EMULATOR, because, finding)
@@ -184,19 +183,25 @@ class Case:
         return self._same(outputs, traced, self.tolerance)
 
     def _search(
-        self, runner: Runner | None, truth: Callable[[Cut], Sequence[Array]]
+        self, search: Callable[[Runner, Truth], Finding], runner: Runner | None, truth: Truth
     ) -> Finding | None:
         if not runner:
             return None
         try:
-            return self._cuts.search(runner, truth)
+            return search(runner, truth)
         # The output was wrong, whatever becomes of the board now.
         except (Elusive, HarnessError) as error:
             self._remarks.append(f"No single operator is named: {error}.")
             return None
 
+    def _by_emulator(self, piece: Cut) -> Sequence[Array]:
+        return self._cuts.run(piece, self._cuts.emulate)
+
     def _by_reference(self, piece: Cut, traced: dict[int, Array] | None = None) -> list[Array]:
-        return [(traced or self._cuts.reference)[index] for index in piece.outputs]
+        """`traced` values have known roundings, which only a cut from the model's inputs meets."""
+        from_start = set(piece.inputs) <= set(self._cuts.source.graph.inputs)
+        values = traced if traced and from_start else self._cuts.reference
+        return [values[index] for index in piece.outputs]
 
     def _same(
         self, a: Sequence[Array] | None, b: Sequence[Array] | None, tolerance: int | None = None

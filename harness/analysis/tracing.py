@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from harness.analysis.deadline import Deadline, OutOfTime
 from harness.analysis.roundings import Layer, is_known_rounding
 from harness.config.farm import Vela
-from harness.errors import HarnessError, ModelError, NpuFault
+from harness.errors import HarnessError, ModelError, NpuFault, Unsupported
 from harness.model import Cut, Mismatch, Model, compare, compile_model, cut, layer_outputs, run_vela
 from harness.model.arrays import Array, as_arrays
 from harness.npu.accelerators import Accelerator
@@ -19,6 +19,10 @@ from harness.runtime.emulation import Emulation
 
 Runner = Callable[[Model, Sequence[Array]], Sequence[Array]]
 """Runs a model somewhere, from its initial state."""
+Truth = Callable[[Cut], Sequence[Array]]
+"""The outputs that a cut should give."""
+Trial = Callable[[int, int], "Finding | None"]
+"""Runs the operators from a first to a last, and tells if they go wrong."""
 
 
 class Finding(NamedTuple):
@@ -110,26 +114,32 @@ class Cuts:
                 return Trace(values, roundings, found)
         return Trace(values, roundings, None)
 
-    def search(self, runner: Runner, truth: Callable[[Cut], Sequence[Array]]) -> Finding:
+    def search(self, runner: Runner, truth: Truth) -> Finding:
         """Bisect the model's beginnings, which keep the schedule that a trace would change."""
-        right, wrong = -1, len(self.source.operators) - 1
+        trial, last = partial(self._try, runner, truth), len(self.source.operators) - 1
         try:
-            if not (finding := self._try(0, wrong, runner, truth)):
-                raise Elusive("the model was right when it was cut and run afresh")
-            while wrong - right > 1:
-                middle = (right + wrong) // 2
-                if found := self._try(0, middle, runner, truth):
-                    wrong, finding = middle, found
-                else:
-                    right = middle
-            if not self._try(0, wrong, runner, truth):
-                raise Elusive("the fault comes and goes")
+            whole = trial(0, last)
         except OutOfTime:
-            suspects = f"operators {right + 1} to {wrong}"
-            raise Elusive(f"time ran out, with {suspects} still suspect") from None
+            raise _out_of_time(0, last) from None
+        if not whole:
+            raise Elusive("the model was right when it was cut and run afresh")
+        if not (finding := _bisect(lambda _, middle: trial(0, middle), last, whole)):
+            raise Elusive("the fault comes and goes")
         with contextlib.suppress(HarnessError, OutOfTime):
-            finding = self._try(wrong, wrong, runner, truth) or finding
+            finding = trial(finding.operator, finding.operator) or finding
         return finding
+
+    def search_by_halves(self, runner: Runner, truth: Truth) -> Finding:
+        """Most faults show in one operator alone, and then each half of the suspects will do.
+
+        Together the halves are no larger than the model, where each beginning may be nearly that.
+        """
+        if not self.source.stateful:
+            with contextlib.suppress(ModelError, Unsupported):
+                trial = partial(self._try, runner, truth)
+                if finding := _bisect(trial, len(self.source.operators) - 1, None):
+                    return finding
+        return self.search(runner, truth)
 
     def _opened(self) -> Cut:
         """Every layer as an output, but for those that Vela would fuse and never write (PAD)."""
@@ -141,10 +151,10 @@ class Cuts:
         kept = [i for i, output in zip(made, graph.outputs, strict=True) if output in written]
         return opened if kept == made else cut(self.source, 0, last, kept)
 
-    def _try(
-        self, first: int, last: int, runner: Runner, truth: Callable[[Cut], Sequence[Array]]
-    ) -> Finding | None:
+    def _try(self, runner: Runner, truth: Truth, first: int, last: int) -> Finding | None:
         piece = cut(self.source, first, last)
+        if not all(tensor.is_array for tensor in piece.model.inputs):
+            return None  # A variable's handle can't be passed in.
         try:
             got, expected = self.run(piece, runner), truth(piece)
         except ModelError:
@@ -165,6 +175,8 @@ class Cuts:
         if all(as_before) or not outputs:
             return None
         piece = cut(self.source, index, index, outputs)
+        if not all(tensor.is_array for tensor in piece.model.inputs):
+            return None
         inputs = [values[i] for i in piece.inputs]
         with self.deadline.step() as timeout:
             expected = Layer(piece.model, inputs, timeout).run()
@@ -192,5 +204,28 @@ class Cuts:
         if not self.accelerator:
             return True
         with self.deadline.step() as timeout:
-            folder = run_vela(piece.model, self.accelerator, self.vela, timeout=timeout)
+            folder = run_vela(piece.model, self.accelerator, self.vela, timeout, reports=False)
         return bool(Model.load(folder / "model.tflite").accelerator)
+
+
+def _bisect(trial: Trial, last: int, finding: Finding | None) -> Finding | None:
+    """The first operator up to `last` to go wrong, if it does so twice.
+
+    `finding` is that of all of them together, if they have been tried.
+    """
+    first = 0
+    try:
+        while first < last:
+            middle = (first + last - 1) // 2
+            if found := trial(first, middle):
+                last, finding = middle, found
+            else:
+                first = middle + 1
+        finding = finding or trial(first, last)
+        return finding and trial(first, last)
+    except OutOfTime:
+        raise _out_of_time(first, last) from None
+
+
+def _out_of_time(first: int, last: int) -> Elusive:
+    return Elusive(f"time ran out, with operators {first} to {last} still suspect")

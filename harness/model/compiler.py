@@ -1,7 +1,7 @@
 """Compiling with Vela.
 
-A compilation's folder holds model.tflite, stdout.txt, version.txt, and Vela's reports:
-summary.csv, layers.csv and debug.xml.
+A compilation's folder holds model.tflite, stdout.txt, version.txt and summary.csv. With `reports`
+it also has layers.csv and debug.xml, which can take longer to make than the model.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import re
 from pathlib import Path
 
-from harness.config.cache import cached
+from harness.config.cache import cached, find
 from harness.config.farm import Vela
 from harness.errors import ConfigError, ModelError, Unsupported
 from harness.model.file import Model
@@ -24,7 +24,8 @@ ARM_MEMORIES = {
     Product.U85: ("Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB"),
 }
 """Vela's own defaults. Given a file, it insists on both names."""
-REPORTS = {
+REPORT_FLAGS = ("--verbose-performance", "--enable-debug-db")
+OUTPUTS = {
     "*_vela.tflite": "model.tflite",
     "*_summary_*.csv": "summary.csv",
     "*_per-layer.csv": "layers.csv",
@@ -36,15 +37,22 @@ _refusals: dict[str, str] = {}
 
 
 def compile_model(
-    model: Model, accelerator: Accelerator, vela: Vela = DEFAULTS, timeout: float = TIME_LIMIT
+    model: Model,
+    accelerator: Accelerator,
+    vela: Vela = DEFAULTS,
+    timeout: float = TIME_LIMIT,
+    reports: bool = False,
 ) -> Model:
-    """The model for this NPU. One that is already compiled comes back as it is."""
+    """The model for this NPU. One that is already compiled comes back as it is.
+
+    Asking for `reports` saves a second compilation, if the model will be analyzed too.
+    """
     if model.accelerator == accelerator:
         return model
     if model.accelerator:
         raise Unsupported(f"{model} is compiled for {model.accelerator}, not {accelerator}")
     _require_quantized(model)
-    folder = run_vela(model, accelerator, vela, timeout)
+    folder = run_vela(model, accelerator, vela, timeout, reports)
     path = folder / "model.tflite"
     compiled = Model(path.read_bytes(), model.name, path)
     compiled.source = model
@@ -56,7 +64,11 @@ def compile_model(
 
 
 def run_vela(
-    model: Model, accelerator: Accelerator, vela: Vela = DEFAULTS, timeout: float = TIME_LIMIT
+    model: Model,
+    accelerator: Accelerator,
+    vela: Vela = DEFAULTS,
+    timeout: float = TIME_LIMIT,
+    reports: bool = True,
 ) -> Path:
     """The folder of a plain model's compilation, even if nothing went to the NPU."""
     arguments, ini = _settings(accelerator, vela)
@@ -70,30 +82,30 @@ def run_vela(
         (folder / "version.txt").write_text(version)
         if ini:
             (folder / "vendor.ini").write_text(ini, "utf-8")
-        command = ["source.tflite", *arguments]
+        command = ["source.tflite", *arguments, *(REPORT_FLAGS if reports else ())]
         if reason := _refusals.get(key) or run(vela.executable, command, folder, timeout):
             _refusals[key] = reason
             raise ModelError(f"{model}: Vela can't compile it for {accelerator}: {reason}")
         (folder / "source.tflite").unlink()
-        for pattern, name in REPORTS.items():
-            for report in folder.glob(pattern):
-                report.rename(folder / name)
+        for pattern, name in OUTPUTS.items():
+            for output in folder.glob(pattern):
+                output.rename(folder / name)
         if not (folder / "model.tflite").exists():
             raise ModelError(f"{model}: Vela wrote no .tflite file; check the kind's vela flags")
 
-    return cached("vela", key, fill)
+    return find("vela", (key, True)) or cached("vela", (key, reports), fill)
 
 
 def vela_version(vela: Vela = DEFAULTS) -> str:
-    return _version(vela.executable)
+    if vela.executable:
+        return _version_of(vela.executable)
+    from ethosu.vela import __version__
+
+    return str(__version__)
 
 
 @functools.cache
-def _version(executable: Path | None) -> str:
-    if executable is None:
-        from ethosu.vela import __version__
-
-        return str(__version__)
+def _version_of(executable: Path) -> str:
     import subprocess
 
     try:
@@ -109,8 +121,11 @@ def _settings(accelerator: Accelerator, vela: Vela) -> tuple[list[str], str]:
     system = [vela.system_config, *_take(flags, "--system-config")][-1]
     mode = [vela.memory_mode, *_take(flags, "--memory-mode")][-1]
     named = _take(flags, "--config")
-    own = [Path(name) for name in named if Path(name).is_file()] + [*filter(None, [vela.config])]
-    files, ini = [name for name in named if Path(name) not in own], ""  # Vela's, like Arm/vela.ini.
+    own = [Path(name) for name in named if Path(name).is_file()]
+    files = [name for name in named if Path(name) not in own]  # Vela's, such as Arm/vela.ini.
+    if vela.config:
+        own.append(vela.config)
+    ini = ""
     if own:
         from harness.model import vela_ini
 
@@ -124,8 +139,7 @@ def _settings(accelerator: Accelerator, vela: Vela) -> tuple[list[str], str]:
         flags += [word for file in files or ["Arm/vela.ini"] for word in ("--config", file)]
         flags += ["--system-config", system or usual_system, "--memory-mode", mode or usual_mode]
     # The last of a repeated option wins.
-    flags += ["--accelerator-config", accelerator.name, "--output-dir", "."]
-    return [*flags, "--verbose-performance", "--enable-debug-db"], ini
+    return [*flags, "--accelerator-config", accelerator.name, "--output-dir", "."], ini
 
 
 def _split(flag: str) -> list[str]:

@@ -33,7 +33,8 @@ class Catalogue:
         self._reported: set[str] = set()
 
     def compiled(self, entry: ModelEntry, kind: Kind) -> Model:
-        return self._compile(self.source(entry), kind.accelerator, kind.vela)
+        """With Vela's reports, which the advisor suite reads."""
+        return self._compile(self.source(entry), kind.accelerator, kind.vela, reports=True)
 
     def prepare(self, entry: ModelEntry, kind: Kind) -> None:
         """Fill the caches."""

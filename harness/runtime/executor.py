@@ -5,26 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 from harness.errors import Hang, InputError, ModelError
 from harness.model.file import Model
-from harness.model.graph import Graph, Operator, Tensor
+from harness.model.graph import Operator
 from harness.npu.interfaces import Counts, Npu
+from harness.runtime.control import CONTROL, Control, Step, Values
 from harness.runtime.partitions import Partitions
 
 if TYPE_CHECKING:
     from harness.model.arrays import Array
     from harness.model.editing import Cut
     from harness.model.reference import Kernels
-
-Values = dict[int, bytes]
-"""The tensors of one graph that the host holds, by index."""
-Step = Callable[[Values], None]
-
-# These reach across partitions and graphs, so they can't be cut out and given to the kernels.
-CONTROL = {"CALL_ONCE", "IF", "WHILE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 
 
 class Executor:
@@ -38,8 +32,7 @@ class Executor:
         self._input_sizes = [tensor.nbytes for tensor in model.inputs]
         self._kernels: Kernels | None = None
         self._slots = itertools.count()
-        self._variables: dict[bytes, bytes] = {}
-        self._called_once: set[int] = set()
+        self._control = Control(model, self._call_in_time)
         self._entered: set[int] = set()
         self._steps = [list(self._plan(number)) for number in range(len(model.graphs))]
         self._partitions = Partitions(model, self._graphs, npu)
@@ -64,8 +57,7 @@ class Executor:
         """Forget the state that earlier inferences left."""
         if not self.model.stateful:
             return
-        self._variables.clear()
-        self._called_once.clear()
+        self._control.reset()
         self._partitions.reset()
         if self._kernels:
             self._kernels.reset()
@@ -89,13 +81,13 @@ class Executor:
             operators = dict(run)
             if for_kernels:
                 piece = self._cut(number, min(operators), max(operators))
-                yield functools.partial(self._on_cpu, graph, piece, next(self._slots))
+                yield functools.partial(self._on_cpu, piece, next(self._slots))
                 continue
             for index, operator in operators.items():
                 if operator.on_npu:
-                    yield functools.partial(self._on_npu, graph, (number, index))
+                    yield functools.partial(self._on_npu, (number, index))
                 else:
-                    yield functools.partial(self._control, graph, operator)
+                    yield self._control.step(graph, operator)
 
     def _cut(self, number: int, first: int, last: int) -> Cut:
         from harness.model.editing import cut, results
@@ -107,14 +99,19 @@ class Executor:
 
     def _call(self, number: int, inputs: Sequence[bytes]) -> list[bytes]:
         graph = self._graphs[number]
-        values = dict(zip(graph.inputs, inputs, strict=False))
+        values = Values(zip(graph.inputs, inputs, strict=False))
+        values.graph, values.model = graph, self.model
         if number in self._entered:
             for step in self._steps[number]:
                 step(values)
         else:
             self._entered.add(number)
             self._first_pass(self._steps[number], values)
-        return self._fetch(graph, values, graph.outputs)
+        return [values[i] for i in graph.outputs]
+
+    def _call_in_time(self, number: int, inputs: Sequence[bytes]) -> list[bytes]:
+        self._time_left()  # A loop may have no step that looks at the clock.
+        return self._call(number, inputs)
 
     def _first_pass(self, steps: list[Step], values: Values) -> None:
         """The emulator plans and the kernels start now, so the steps' times don't add up."""
@@ -123,29 +120,19 @@ class Executor:
             step(values)
             self._deadline = time.monotonic() + left
 
-    def _fetch(self, graph: Graph, values: Values, indices: Sequence[int]) -> list[bytes]:
-        return [values[i] if i in values else self._constant(graph.tensors[i]) for i in indices]
-
-    def _constant(self, tensor: Tensor) -> bytes:
-        if tensor.nbytes and not tensor.data:
-            raise ModelError(f'{self.model}: nothing makes the tensor "{tensor.name}"')
-        return bytes(tensor.data or b"")[: tensor.nbytes]
-
-    def _on_npu(self, graph: Graph, place: tuple[int, int], values: Values) -> None:
+    def _on_npu(self, place: tuple[int, int], values: Values) -> None:
         npu, (program, writes, reads) = self._npu, self._partitions.programs[place]
         for i, (region, offset, _) in writes.items():
-            npu.write(
-                region, offset, values[i] if i in values else self._constant(graph.tensors[i])
-            )
+            npu.write(region, offset, values[i])
         counts = npu.run(program, self._events, self._time_left())
         self._counts = _total(self._counts, counts) if self._counts else counts
         for i, (region, offset, size) in reads.items():
             values[i] = npu.read(region, offset, size)
 
-    def _on_cpu(self, graph: Graph, piece: Cut, slot: int, values: Values) -> None:
-        outputs = self._run_kernels(piece.model, self._fetch(graph, values, piece.inputs), slot)
+    def _on_cpu(self, piece: Cut, slot: int, values: Values) -> None:
+        outputs = self._run_kernels(piece.model, [values[i] for i in piece.inputs], slot)
         for index, array in zip(piece.outputs, outputs, strict=True):
-            if array.nbytes != (tensor := graph.tensors[index]).nbytes:
+            if array.nbytes != (tensor := values.graph.tensors[index]).nbytes:
                 shape = list(array.shape)
                 raise ModelError(f'{self.model}: "{tensor.name}" came out {shape}, not {tensor}')
             values[index] = array.tobytes()
@@ -156,32 +143,6 @@ class Executor:
 
             self._kernels = Kernels()
         return self._kernels.run(piece, inputs, slot, self._time_left()).outputs
-
-    def _control(self, graph: Graph, operator: Operator, values: Values) -> None:
-        inputs = self._fetch(graph, values, operator.inputs)
-        outputs: list[bytes] = []
-        match operator.name, inputs, operator.calls:
-            case "VAR_HANDLE", [], _:
-                outputs = [operator.resource.encode()]
-            case "ASSIGN_VARIABLE", [handle, value], _:
-                self._variables[handle] = value
-            case "READ_VARIABLE", [handle], _ if handle in self._variables:
-                outputs = [self._variables[handle]]
-            case "READ_VARIABLE", [_], _:
-                outputs = [graph.tensors[index].initial for index in operator.outputs]
-            case "CALL_ONCE", _, [start]:
-                if start not in self._called_once:
-                    self._call(start, [])
-                    self._called_once.add(start)
-            case "IF", [condition, *operands], [then, otherwise]:
-                outputs = self._call(then if any(condition) else otherwise, operands)
-            case "WHILE", outputs, [test, body]:
-                while any(b"".join(self._call(test, outputs))):
-                    self._time_left()
-                    outputs = self._call(body, outputs)
-            case _:
-                raise ModelError(f"{self.model}: {operator.name} has the wrong number of inputs")
-        values.update(zip(operator.outputs, outputs, strict=False))
 
     def _time_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:

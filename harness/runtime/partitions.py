@@ -85,7 +85,7 @@ class Partitions:
     def _load_once(self, buffer: memoryview) -> int:
         """Partitions share their constants, and the reader gives one view of each buffer."""
         if id(buffer) not in self._constants:
-            self._constants[id(buffer)] = self._own(self._npu.load(bytes(buffer)))
+            self._constants[id(buffer)] = self._own(self._npu.load(buffer))
         return self._constants[id(buffer)]
 
     def _located(self, spans: dict[int, Span]) -> dict[int, Span]:

@@ -20,6 +20,7 @@ from harness.npu.accelerators import Accelerator
 from harness.results.check import Category, Check
 from tests.analysis.damage import damaged
 from tests.needs import shared
+from tests.runtime.test_executor import streaming
 
 U55, U85 = Accelerator.named("u55-128"), Accelerator.named("u85-256")
 
@@ -80,6 +81,47 @@ def test_board_alone_differs_and_its_operator_is_found(case):
     assert "The fault is in the driver or the hardware" in str(error)
     assert "The first operator to go wrong is 4, CONV_2D" in str(error)
     assert len(error.diagnosis.finding.piece.operators) == 1
+
+
+def test_a_boards_fault_is_found_with_about_one_models_worth_of_cuts():
+    b = Builder()
+    x = b.input(1, 4, 4, 8)
+    for _ in range(32):
+        x = b.conv(x, 8)
+    source, sizes = b.build(x), []
+    broken = board_that_breaks(weights_of(source, 29))
+
+    def board(model, inputs):
+        sizes.append(len(model.source.operators))
+        return broken(model, inputs)
+
+    model, inputs = compile_model(source, U55), seeded_inputs(source, 0)
+    assert (
+        verdict(model, inputs, broken(model, inputs), rerun=board).diagnosis.finding.operator == 29
+    )
+    assert sum(sizes) <= 32 + 2
+
+
+def test_a_boards_fault_that_needs_the_whole_schedule_is_found_too(case):
+    model, inputs, _ = case
+    broken = board_that_breaks(weights_of(model.source, 4))
+
+    def board(model, inputs):
+        return (broken if len(model.source.operators) > 4 else emulate)(model, inputs)
+
+    found = verdict(model, inputs, board(model, inputs), rerun=board).diagnosis.finding
+    assert (found.operator, len(found.piece.operators)) == (4, 5)
+
+
+def test_a_fault_at_a_variable_is_named_though_it_cannot_be_cut_out():
+    source = streaming()
+    inputs = seeded_inputs(source, 0)
+
+    def delegate(model, inputs):
+        return [output ^ 4 for output in reference_outputs(model, inputs)]
+
+    found = verdict(source, inputs, delegate(source, inputs), rerun=delegate).diagnosis.finding
+    assert found.type == "READ_VARIABLE"
 
 
 @pytest.mark.parametrize("on_emulator", [False, True])

@@ -72,6 +72,15 @@ def test_a_damaged_entry_is_made_again(model, damage):
     assert compile_model(model, U55).data == compiled.data
 
 
+def test_reports_are_made_only_on_request_and_then_serve_both(model, counted_vela):
+    vela, compilations = counted_vela
+    lean = compile_model(model, U55)
+    assert not lean.path.with_name("debug.xml").exists()
+    assert (run_vela(model, U55, vela) / "debug.xml").exists()
+    assert compile_model(model, U55, vela).data == lean.data
+    assert compilations() == 1
+
+
 def test_a_vendors_ini_is_used_and_keyed_by_content(model, tmp_path):
     ini = tmp_path / "board.ini"
     vela = Vela("Board", "Shared_Sram", config=ini)
