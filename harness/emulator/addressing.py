@@ -52,14 +52,53 @@ def parts(fm: FeatureMap) -> Iterator[Part]:
             yield Part(place, base + bricks * fm.stride_brick, (height, width, 1, rest), strides)
 
 
-@lru_cache(maxsize=256)
+class Footprint(NamedTuple):
+    """The bytes of its region that a feature map lies among, and how it fills them."""
+
+    start: int
+    end: int
+    distinct: bool
+    """No two elements share a byte. It is known only for a map of one tile."""
+    solid: bool
+    """Distinct, and with no gaps."""
+    packed: bool
+    """Solid, and in the order of y, x and channel."""
+
+    def contains(self, other: "Footprint") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+
+@lru_cache(maxsize=1024)
+def footprint(fm: FeatureMap) -> Footprint:
+    span = extent(fm)
+    height, width, depth = fm.shape
+    bricks, run = -(-depth // BRICK), min(depth, BRICK) * fm.dtype.itemsize
+    if fm.stride_brick == BRICK * fm.dtype.itemsize:
+        bricks, run = 1, depth * fm.dtype.itemsize
+    axes = (fm.stride_brick, bricks), (fm.stride_x, width), (fm.stride_y, height)
+    steps = [(stride, count) for stride, count in axes if count > 1]
+    distinct = len(fm.tiles) == 1
+    for stride, count in sorted(steps):
+        distinct = distinct and stride >= run
+        run += stride * (count - 1)
+    solid = distinct and span.size == fm.nbytes
+    packed = solid and steps == sorted(steps)
+    return Footprint(span.offset, span.offset + span.size, distinct, solid, packed)
+
+
+@lru_cache(maxsize=1024)
 def extent(fm: FeatureMap) -> Span:
     """From its lowest byte to its highest."""
     lows, highs = [], []
-    for _, base, shape, strides in parts(fm):
-        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-        lows.append(base + sum(reach for reach in reaches if reach < 0))
-        highs.append(base + sum(reach for reach in reaches if reach > 0))
+    for _, low, shape, strides in parts(fm):
+        high = low
+        for size, stride in zip(shape, strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        lows.append(low)
+        highs.append(high)
     low = min(lows, default=0)
     return Span(fm.region, low, max(highs, default=-1) + 1 - low)
 
@@ -84,6 +123,7 @@ class Box(NamedTuple):
 def boxes(tags: Array) -> list[Box] | None:
     """Cover tags, by y, x, channel and byte, with boxes. None if they would be too small."""
     found: list[Box] = []
+    sources: set[int] = set()
     allowance = FREE_BOXES * BYTES_WORTH_A_BOX
     pending = [tuple(slice(0, size) for size in tags.shape[:3])]
     while pending:
@@ -93,7 +133,11 @@ def boxes(tags: Array) -> list[Box] | None:
         lines = rest[:, 0, 0, 0], rest[0, :, 0, 0], rest[0, 0, :, 0]
         shape, strides = zip(*map(_even_run, lines), strict=True)
         expected = ramp(first, (*shape, tags.shape[3]), (*strides, 1))
-        allowance += expected.size - BYTES_WORTH_A_BOX
+        source, offset = divmod(first, 1 << SOURCE_SHIFT)
+        allowance += expected.size
+        if source in sources:  # Gathering takes a copy from each source, too.
+            allowance -= BYTES_WORTH_A_BOX
+        sources.add(source)
         if allowance < 0 or (rest[: shape[0], : shape[1], : shape[2]] != expected).any():
             return None
         for axis, size in enumerate(shape):
@@ -101,7 +145,7 @@ def boxes(tags: Array) -> list[Box] | None:
             if start + size < stop:
                 pending.append((*place[:axis], slice(start + size, stop), *place[axis + 1 :]))
                 place = (*place[:axis], slice(start, start + size), *place[axis + 1 :])
-        found.append(Box(place, *divmod(first, 1 << SOURCE_SHIFT), shape, strides))
+        found.append(Box(place, source, offset, shape, strides))
     return found
 
 

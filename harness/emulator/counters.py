@@ -6,7 +6,7 @@ a stream doesn't describe, so they have no count.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from harness.emulator.operations import (
@@ -39,9 +39,11 @@ Work = Convolution | Pooling | Elementwise | Custom | Copy
 
 class Counters:
     def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        beats = [f"{port}_{way}" for port in PORTS[accelerator.product] for way in (READS, WRITES)]
-        self._counts = Counter(dict.fromkeys([*beats, "MAC_ACTIVE", "AO_ACTIVE", "NPU_ACTIVE"], 0))
+        product, self._macs = accelerator.product, accelerator.macs
+        self._ports, self._external = PORTS[product], EXTERNAL_REGIONS[product]
+        self._bus_bytes = BUS_BYTES[product]
+        beats = [f"{port}_{way}" for port in self._ports for way in (READS, WRITES)]
+        self._counts = dict.fromkeys([*beats, "MAC_ACTIVE", "AO_ACTIVE", "NPU_ACTIVE"], 0)
 
     def count(self, operations: Iterable[Operation]) -> Iterator[Operation]:
         """Count them as they pass."""
@@ -51,19 +53,19 @@ class Counters:
             yield operation
 
     def _add(self, operation: Work) -> None:
-        product, macs = self._accelerator.product, self._accelerator.macs
-        busy: Counter[str] = Counter()
+        busy: dict[str, int] = defaultdict(int)
         for region, way, size in _traffic(operation):
             if region < INTERNAL:
-                port = PORTS[product][region in EXTERNAL_REGIONS[product]]
-                busy[f"{port}_{way}"] += math.ceil(size / BUS_BYTES[product])
+                port = self._ports[region in self._external]
+                busy[f"{port}_{way}"] += math.ceil(size / self._bus_bytes)
         if not isinstance(operation, Copy):
-            elements = math.prod(operation.output.shape)
-            busy["MAC_ACTIVE"] = math.ceil(_mac_slots(operation, elements) / macs)
-            busy["AO_ACTIVE"] = math.ceil(elements * MACS_PER_OUTPUT_UNIT / macs)
+            elements = math.prod(operation.output.ofm.shape)
+            busy["MAC_ACTIVE"] = math.ceil(_mac_slots(operation, elements) / self._macs)
+            busy["AO_ACTIVE"] = math.ceil(elements * MACS_PER_OUTPUT_UNIT / self._macs)
         # The units work side by side, so the busiest sets the pace.
         busy["NPU_ACTIVE"] = max(busy.values(), default=0) + CYCLES_PER_OPERATION
-        self._counts.update(busy)
+        for event, count in busy.items():
+            self._counts[event] += count
 
     def totals(self) -> dict[str, int]:
         active = self._counts["NPU_ACTIVE"] + CYCLES_TO_START
@@ -84,16 +86,18 @@ def _mac_slots(operation: Work, elements: int) -> int:
 
 def _traffic(operation: Work) -> Iterator[tuple[int, str, int]]:
     if isinstance(operation, Copy):
-        yield operation.source.region, READS, _size(operation.source)
-        yield operation.target.region, WRITES, _size(operation.target)
+        yield operation.source.region, READS, operation.source.nbytes
+        yield operation.target.region, WRITES, operation.target.nbytes
         return
     output = operation.output
-    spans = [*(output.channels.spans if output.channels else ())]
+    spans = output.channels.spans if output.channels else ()
     if isinstance(operation, Convolution):
         spans += operation.weights.spans
-    yield from ((span.region, READS, span.size) for span in spans)
-    yield from ((each.region, READS, _size(each)) for each in _inputs(operation))
-    yield output.ofm.region, WRITES, _size(output.ofm)
+    for span in spans:
+        yield span.region, READS, span.size
+    for fm in _inputs(operation):
+        yield fm.region, READS, fm.nbytes
+    yield output.ofm.region, WRITES, output.ofm.nbytes
 
 
 def _inputs(operation: Convolution | Pooling | Elementwise | Custom) -> set[FeatureMap]:
@@ -103,7 +107,3 @@ def _inputs(operation: Convolution | Pooling | Elementwise | Custom) -> set[Feat
         case Custom(inputs):
             return set(inputs)
     return {operation.ifm}
-
-
-def _size(fm: FeatureMap) -> int:
-    return math.prod(fm.shape) * fm.dtype.itemsize

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from harness.emulator.operations import Array, Elementwise, FeatureMap, Operand, Operator
-from harness.emulator.scaling import HUGE, scaled, shift_right
+from harness.emulator.scaling import HUGE, scaled, shift_right, whole_factor
 from harness.emulator.stage import Stage
 from harness.emulator.tabulating import Tabulator
 from harness.emulator.values import Value, computed
@@ -25,14 +25,22 @@ def elementwise(tables: Tabulator, operation: Elementwise, inputs: Inputs, stage
 
     if whole := tables.finish(stage, name, operate, list(inputs.values())):
         return whole
-    first, *others = (scale for _, scale in operation.operands)
-    sums = operation.operator in (Operator.ADD, Operator.SUB)
-    if sums and others == [first] and not (first.shift or first.bias):
-        # A factor that both operands share can wait, which keeps the sum narrow.
-        bare = tuple(Operand(source) for source, _ in operation.operands)
-        result = _operate(operation._replace(operands=bare), inputs)
-        return tables.activate(stage, result, first)
+    if factor := _shared_factor(operation):
+        # It can join the stage's multiplier, which keeps the sum narrow.
+        operation = operation._replace(
+            operands=tuple(Operand(source) for source, _ in operation.operands)
+        )
+        scale = stage.scale._replace(multiplier=stage.scale.multiplier * factor)
+        stage = stage._replace(scale=scale)
     return tables.activate(stage, _operate(operation, inputs))
+
+
+def _shared_factor(operation: Elementwise) -> int | None:
+    """What both operands of a sum are multiplied by, if nothing else is done to them."""
+    if operation.operator not in (Operator.ADD, Operator.SUB) or operation.output.channels:
+        return None
+    first, second = (whole_factor(scale) for _, scale in operation.operands)
+    return first if first == second else None
 
 
 def _operate(operation: Elementwise, inputs: Inputs) -> Value:

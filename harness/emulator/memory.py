@@ -7,15 +7,16 @@ buffers and staging all vanish. The regions themselves are written once, at the 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.emulator.addressing import SOURCE_SHIFT, Box, boxes, extent, parts
+from harness.emulator.addressing import SOURCE_SHIFT, Box, boxes, extent
 from harness.emulator.operations import INTERNAL, INTERNAL_BYTES, Array, FeatureMap
+from harness.emulator.shadow import Shadow
 from harness.emulator.tape import Tape, copy
-from harness.emulator.values import Value, take, wide_enough
+from harness.emulator.values import Value, assembled
 from harness.errors import NpuFault
 from harness.npu.interfaces import Span
 
@@ -27,7 +28,7 @@ class Source:
     """A tensor that an operation wrote, or what a region held at the start."""
 
     value: Value | None
-    """Flat."""
+    """Dense."""
     dtype: np.dtype[Any] = BYTE
     stored: Array | None = None
     region: int | None = None
@@ -36,27 +37,15 @@ class Source:
         """As memory would hold it."""
         if self.stored is None:
             assert self.value
-            self.stored = self.value.plain(self.dtype).view(BYTE)
+            self.stored = self.value.plain(self.dtype).reshape(-1).view(BYTE)
         return self.stored
 
 
-@dataclass(slots=True)
-class Region:
+class Region(NamedTuple):
     number: int
     start: Array
     """The content as the plan sees it: a variable, unless it is read-only."""
-    first_tag: int
-    shadow: Array
-    """Zero where nothing was written."""
-    written: set[tuple[int, int]] = field(default_factory=set)
-    """The start and end of each write."""
-
-    def reach(self, end: int) -> None:
-        """A shadow is eight times the size of its bytes, so it grows only as far as it is used."""
-        if end > len(self.shadow):
-            grown = np.zeros(min(2 * end, len(self.start)), np.int64)
-            grown[: len(self.shadow)] = self.shadow
-            self.shadow = grown
+    shadow: Shadow
 
 
 class Memory:
@@ -88,42 +77,43 @@ class Memory:
         if id(content) not in self._regions:
             start = self.tape.region(number, len(content)) if content.flags.writeable else content
             tag = self._add(Source(None, stored=start, region=number))
-            self._regions[id(content)] = Region(number, start, tag, np.zeros(0, np.int64))
+            self._regions[id(content)] = Region(number, start, Shadow(len(content), tag))
         return self._regions[id(content)]
 
-    def check(self, fm: FeatureMap, writing: bool = False) -> Region:
-        if math.prod(fm.shape) * fm.dtype.itemsize > self._largest_map:
+    def check(self, fm: FeatureMap, writing: bool = False) -> Shadow:
+        if fm.nbytes > self._largest_map:
             raise NpuFault(f"a feature map of shape {fm.shape} is far larger than its memory")
-        span = extent(fm)
-        region = self.locate(span, writing)
-        if writing:
-            region.written.add((span.offset, span.offset + span.size))
-        if region.written:
-            region.reach(span.offset + span.size)
-        return region
+        return self.locate(extent(fm), writing).shadow
 
     def overlap(self, first: Span, second: Span) -> bool:
         """Two region numbers may name one memory."""
-        one, other = (self._contents.get(span.region) for span in (first, second))
-        return (
-            (first.region == second.region or (one is other and one is not None))
-            and first.offset < second.offset + second.size
-            and second.offset < first.offset + first.size
-        )
+        if (
+            first.offset >= second.offset + second.size
+            or second.offset >= first.offset + first.size
+        ):
+            return False
+        one, other = self._contents.get(first.region), self._contents.get(second.region)
+        return first.region == second.region or (one is other and one is not None)
 
     def read(self, fm: FeatureMap) -> Value:
         """With its zero point taken off."""
         if not fm.tiles:
             return Value(self.tape, np.zeros(fm.shape, fm.dtype), 0, 0)
-        return self._tensor(self._tags(fm), fm.dtype) - fm.zero_point
+        shadow = self.check(fm)
+        if first := shadow.first_tag(fm):
+            return self._stretch(first, fm) - fm.zero_point
+        return self._tensor(shadow.tags(fm), fm.dtype) - fm.zero_point
 
     def write(self, fm: FeatureMap, value: Value) -> None:
-        flat = self.tape.dense(value.array, value.array.dtype).reshape(-1)
-        first = self._add(Source(value.viewed(flat), fm.dtype))
-        self._set_tags(fm, np.arange(first, first + flat.size * fm.dtype.itemsize))
+        dense = self.tape.dense(value.array, value.array.dtype)
+        first = self._add(Source(value if dense is value.array else value.viewed(dense), fm.dtype))
+        self.check(fm, writing=True).write(fm, first)
 
     def move(self, source: FeatureMap, target: FeatureMap) -> None:
-        self._set_tags(target, self._tags(source))
+        shadow = self.check(source)
+        self.check(target, writing=True).write(
+            target, shadow.first_tag(source) or shadow.tags(source)
+        )
 
     def constant(self, span: Span) -> bytes:
         """Weights, scales or a table, from wherever DMA has taken them."""
@@ -132,18 +122,13 @@ class Memory:
         region = self.locate(span)
         if not self.tape.is_variable(region.start):
             return region.start[span.offset : span.offset + span.size].tobytes()
-        tags = self._tags(_row(span)).ravel()
+        if first := region.shadow.first_tag(row := _row(span)):
+            number, start = divmod(first, 1 << SOURCE_SHIFT)
+            return self._known(self._sources[number], start, start + span.size).tobytes()
         data = np.empty(span.size, BYTE)
-        for source, places, offsets in self._by_source(tags):
-            stored = source.bytes()
-            if self.tape.is_variable(stored):
-                if source.region is None:
-                    raise NpuFault("the command stream reads its own results as weights or a table")
-                stored = self._contents[source.region]
-                low, high = int(offsets.min()), int(offsets.max()) + 1
-                assumed = Span(source.region, low, high - low), stored[low:high].tobytes()
-                self.assumptions.append(assumed)
-            data[places] = stored[offsets]
+        for source, places, offsets in self._by_source(region.shadow.tags(row).ravel()):
+            start, end = int(offsets.min()), int(offsets.max()) + 1
+            data[places] = self._known(source, start, end)[offsets - start]
         return data.tobytes()
 
     def written(self, internal: bool) -> list[Span]:
@@ -152,15 +137,15 @@ class Memory:
             Span(region.number, start, end - start)
             for region in self._regions.values()
             if internal or region.number < INTERNAL
-            for start, end in _joined(region.written)
+            for start, end in _joined(region.shadow.written)
         ]
 
     def write_back(self, spans: Sequence[Span]) -> None:
         writes = []
         for span in spans:
             region = self.locate(span)
-            if span.size and region.written:
-                data = self._tensor(self._tags(_row(span)), BYTE).plain(BYTE)
+            if span.size and region.shadow.written:
+                data = self.read(_row(span)).plain(BYTE)
                 if self.tape.is_region(data):  # Another write could change it first.
                     data = self.tape.apply(copy, data.shape, BYTE, data)
                 writes.append((data, region.start[span.offset : span.offset + span.size]))
@@ -171,23 +156,26 @@ class Memory:
         self._sources.append(source)
         return len(self._sources) - 1 << SOURCE_SHIFT
 
-    def _tags(self, fm: FeatureMap) -> Array:
-        """By y, x, and byte in the pixel."""
-        region = self.check(fm)
-        height, width, depth = fm.shape
-        tags = np.empty((height, width, depth * fm.dtype.itemsize), np.int64)
-        for part in parts(fm):
-            found = part.of(region.shadow) if region.written else np.array(0)
-            if not found.all():
-                found = np.where(found, found, part.addresses() + region.first_tag)
-            tags[part.place].reshape(part.shape)[...] = found
-        return tags
+    def _known(self, source: Source, start: int, end: int) -> Array:
+        """Bytes that the plan takes as constants. In a writable region, that is an assumption."""
+        stored = source.bytes()
+        if not self.tape.is_variable(stored):
+            return stored[start:end]
+        if source.region is None:
+            raise NpuFault("the command stream reads its own results as weights or a table")
+        found = self._contents[source.region][start:end]
+        self.assumptions.append((Span(source.region, start, end - start), found.tobytes()))
+        return found
 
-    def _set_tags(self, fm: FeatureMap, tags: Array) -> None:
-        region = self.check(fm, writing=True)
-        tags = tags.reshape(*fm.shape[:2], -1)
-        for part in parts(fm):
-            part.of(region.shadow)[...] = tags[part.place].reshape(part.shape)
+    def _stretch(self, first: int, fm: FeatureMap) -> Value:
+        """A map whose tags count up from `first`."""
+        number, offset = divmod(first, 1 << SOURCE_SHIFT)
+        source, size = self._sources[number], fm.dtype.itemsize
+        if source.value and (source.value.shape, source.dtype) == (fm.shape, fm.dtype):
+            return source.value
+        _, width, depth = fm.shape
+        strides = width * depth * size, depth * size, size
+        return self._piece(Box((), number, offset, fm.shape, strides), fm.dtype)
 
     def _tensor(self, tags: Array, dtype: np.dtype[Any]) -> Value:
         tags = tags.reshape(*tags.shape[:2], -1, dtype.itemsize)
@@ -196,16 +184,8 @@ class Memory:
             return Value.of(
                 self.tape, self._gather(tags.ravel()).view(dtype).reshape(tags.shape[:3])
             )
-        pieces = [self._piece(box, dtype) for box in found]
-        if len(pieces) == 1:
-            return pieces[0]
-        low, high = min(piece.low for piece in pieces), max(piece.high for piece in pieces)
-        offset = max(pieces, key=lambda piece: piece.array.size).offset
-        whole = self.tape.new(tags.shape[:3], wide_enough(low - offset, high - offset))
-        for box, piece in zip(found, pieces, strict=True):
-            array = piece.array if piece.offset == offset else (piece - offset).plain(whole.dtype)
-            self.tape.copy(array, whole[box.place])
-        return Value(self.tape, whole, low, high, offset)
+        pieces = [(box.place, self._piece(box, dtype)) for box in found]
+        return pieces[0][1] if len(pieces) == 1 else assembled(tags.shape[:3], pieces)
 
     def _piece(self, box: Box, dtype: np.dtype[Any]) -> Value:
         source, size = self._sources[box.source], dtype.itemsize
@@ -214,9 +194,9 @@ class Memory:
             and source.dtype == dtype
             and math.gcd(size, box.offset, *box.strides) == size
         ):
-            flat = source.value.array
-            offset, *strides = (n // size * flat.itemsize for n in (box.offset, *box.strides))
-            return source.value.viewed(np.ndarray(box.shape, flat.dtype, flat, offset, strides))
+            dense = source.value.array
+            offset, *strides = (n // size * dense.itemsize for n in (box.offset, *box.strides))
+            return source.value.viewed(np.ndarray(box.shape, dense.dtype, dense, offset, strides))
         view: Array = np.ndarray(box.shape, dtype, source.bytes(), box.offset, box.strides)
         return Value.of(self.tape, view)
 
@@ -235,7 +215,7 @@ class Memory:
             for piece, start in pieces:
                 self.tape.call(copy, piece, pool[start : start + len(piece)])
         kept = self.tape.kept(indices, indices.shape, np.intp)
-        return self.tape.apply(take, indices.shape, BYTE, pool, kept)
+        return self.tape.take(pool, kept)
 
     def _by_source(self, tags: Array) -> list[tuple[Source, Array | slice, Array]]:
         """Each source among the tags, with where its bytes go and where in it they come from."""

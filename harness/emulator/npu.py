@@ -42,9 +42,11 @@ class Emulator:
         self._regions[handle := next(self._handles)] = Region(np.zeros(size, np.uint8))
         return handle
 
-    def load(self, data: bytes) -> int:
+    def load(self, data: bytes | memoryview) -> int:
         self._reserve(len(data))
-        region = Region(np.frombuffer(bytes(data), np.uint8), hashlib.sha256(data).hexdigest())
+        if not isinstance(memoryview(data).obj, bytes):  # Its owner could change it.
+            data = bytes(data)
+        region = Region(np.frombuffer(data, np.uint8), hashlib.sha256(data).hexdigest())
         self._regions[handle := next(self._handles)] = region
         return handle
 
@@ -73,9 +75,9 @@ class Emulator:
     def run(self, program: int, events: Sequence[int] = (), timeout: float = 60) -> Counts:
         if program not in self._programs:
             raise DriverError(f"{program} isn't the handle of a program")
-        names = self._event_names(events) if events else ()
+        names = self._event_names(events) if events else None
         counts = self._programs[program].run(timeout)
-        return Counts(counts["CYCLE"], tuple(map(counts.get, names)))
+        return Counts(counts["CYCLE"], tuple(map(counts.get, names)) if names else ())
 
     def release(self, handle: int) -> None:
         if region := self._regions.pop(handle, None):

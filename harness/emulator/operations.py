@@ -46,6 +46,11 @@ class FeatureMap(NamedTuple):
     """From one group of 16 channels to the next. Channels within a group are adjacent."""
     zero_point: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        height, width, depth = self.shape
+        return height * width * depth * self.dtype.itemsize
+
     @classmethod
     def dense(
         cls, region: int, base: int, shape: Shape, dtype: Any = np.uint8, zero_point: int = 0

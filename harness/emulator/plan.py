@@ -46,23 +46,27 @@ class Block(NamedTuple):
     registers: tuple[tuple[str, int], ...] = ()
 
 
-class Plan(NamedTuple):
-    """For a block. Running it doesn't change it."""
+class Facts(NamedTuple):
+    """What planning found out about a block, besides its steps."""
 
-    steps: Steps
     assumptions: list[tuple[Span, bytes]]
     """The weights and tables that were found in memory which may change."""
     counts: dict[str, int]
     """By PMU event."""
     branch: Branch | None
-    registers: dict[str, int]
+    registers: tuple[tuple[str, int], ...]
     """As they are at the branch."""
 
-    def holds(self, regions: Mapping[int, Array]) -> bool:
+    def hold(self, regions: Mapping[int, Array]) -> bool:
         return all(
             regions[region][offset : offset + size].tobytes() == data
             for (region, offset, size), data in self.assumptions
         )
+
+
+class Plan(NamedTuple):
+    steps: Steps
+    facts: Facts
 
 
 class BoundSteps:
@@ -76,9 +80,8 @@ class BoundSteps:
             memory = arena if view.region == ARENA else regions[view.region]
             return np.ndarray(view.shape, view.dtype, memory, view.offset, view.strides)
 
-        operand = [
-            bind(each) if type(each) is View else each for each in steps.operands
-        ].__getitem__
+        operands = [bind(each) if type(each) is View else each for each in steps.operands]
+        operand = operands.__getitem__
         for function, places in steps.setup:
             function(*map(operand, places))
         calls = [(function, tuple(map(operand, places))) for function, places in steps.body]

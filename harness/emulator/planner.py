@@ -1,16 +1,18 @@
 """Turns operations into steps on a tape."""
 
+import gc
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import numpy as np
 
 from harness.emulator.addressing import extent
+from harness.emulator.convolution import Convolver, Layer
 from harness.emulator.counters import Counters
 from harness.emulator.elementwise import elementwise
 from harness.emulator.memory import Memory
-from harness.emulator.merging import joined_slices, stacked
 from harness.emulator.operations import (
     Array,
     Branch,
@@ -21,16 +23,17 @@ from harness.emulator.operations import (
     Encoded,
     Output,
     Pooling,
+    Scale,
 )
-from harness.emulator.plan import Block, Plan, check_clock
+from harness.emulator.plan import Block, Facts, Plan, check_clock
 from harness.emulator.pooling import pool
+from harness.emulator.slices import joined_slices
+from harness.emulator.stacking import stacked
 from harness.emulator.stage import Stage
 from harness.emulator.stream import Registers
 from harness.emulator.tabulating import Tabulator
 from harness.emulator.tape import Tape
-from harness.emulator.tiny import Families
 from harness.emulator.values import Value, computed
-from harness.emulator.windows import Layer, convolve
 from harness.errors import NpuFault
 from harness.npu.accelerators import Accelerator, Product
 from harness.npu.interfaces import Span
@@ -40,6 +43,19 @@ MOST_TAPS = 1 << 36
 """Over all the outputs of one operation. That would keep the largest NPU busy for many seconds."""
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nearly all that planning makes lives to its end, so looking for garbage only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def make_plan(
     block: Block,
     accelerator: Accelerator,
@@ -65,8 +81,8 @@ def make_plan(
     memory.write_back(
         memory.written(internal=bool(branch)) if branch or outputs is None else outputs
     )
-    left = dict(registers) if branch else {}
-    return Plan(memory.tape.finish(), memory.assumptions, counters.totals(), branch, left)
+    left = tuple(sorted(registers.items())) if branch else ()
+    return Plan(memory.tape.finish(), Facts(memory.assumptions, counters.totals(), branch, left))
 
 
 class Planner:
@@ -78,9 +94,10 @@ class Planner:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.tape = memory, memory.tape
         self._decoded: dict[Hashable, Array] = {}
+        self._scales: dict[object, Scale] = {}
         self._tables: dict[int, Value] = {}
         self._waiting: Layer | None = None
-        self._tabulator, self._families = Tabulator(self.tape), Families(self.tape)
+        self._tabulator, self._convolver = Tabulator(self.tape), Convolver(self.tape)
 
     def add(self, operation: Convolution | Pooling | Elementwise | Custom | Copy) -> None:
         if isinstance(operation, Copy):
@@ -95,8 +112,8 @@ class Planner:
     def flush(self) -> None:
         if layer := self._waiting:
             self._waiting = None
-            result = convolve(self.memory.read(layer.ifm), layer, self._families)
-            self._store(layer.stage.output, result)
+            result = self._convolver.convolve(self.memory.read(layer.ifm), layer)
+            self._store(layer.stage.output, layer.stage.activate(result))
 
     def _result(self, operation: Pooling | Elementwise | Custom, stage: Stage) -> Value:
         read, shape = self.memory.read, operation.output.shape
@@ -122,7 +139,9 @@ class Planner:
             array = np.broadcast_to(array, output.shape)
         if output.flip is not None:
             array = np.flip(array, output.flip)
-        self.memory.write(output.ofm, value.viewed(array.transpose(output.axes)))
+        if output.rearranges:
+            array = array.transpose(output.axes)
+        self.memory.write(output.ofm, value if array is value.array else value.viewed(array))
 
     def _copy(self, copy: Copy) -> None:
         self._flush_if_it_writes(extent(copy.source), target := extent(copy.target))
@@ -140,7 +159,9 @@ class Planner:
         self._flush_if_it_writes(extent(ifm))
         weights = self._decode(encoded)
         _check_taps(weights.size * math.prod(output.shape[:2]))
-        layer = Layer(ifm, window, weights, depthwise, self._stage(output))
+        stage = self._stage(output)
+        constants = id(weights), id(stage.scale) if output.channels else stage.scale
+        layer = Layer(ifm, window, weights, depthwise, stage, constants)
         merged = self._waiting and joined_slices(self._waiting, layer)
         if not merged:
             self.flush()
@@ -155,8 +176,11 @@ class Planner:
     def _stage(self, output: Output) -> Stage:
         scale = output.scale
         if output.channels:
-            bias, multiplier, shift = self._decode(output.channels)
-            scale = scale._replace(bias=bias, multiplier=multiplier, shift=shift)
+            channels = self._decode(output.channels)
+            if (key := (id(channels), scale)) not in self._scales:
+                bias, multiplier, shift = channels
+                self._scales[key] = scale._replace(bias=bias, multiplier=multiplier, shift=shift)
+            scale = self._scales[key]
         if not output.lookup:
             return Stage(output, scale, None)
         table = self._decode(output.lookup.table)

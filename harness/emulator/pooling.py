@@ -10,6 +10,9 @@ from harness.emulator.tape import copy, strided
 from harness.emulator.values import Value, limits, wide_enough
 from harness.emulator.windows import padded
 
+SHORT_RUN, MANY_RUNS, FEW_TAPS = 32, 32, 64
+"""Arithmetic on many short runs of elements is slower than gathering them into long ones first."""
+
 
 def pool(ifm: Value, operation: Pooling) -> Value:
     _, window, reduction, output = operation
@@ -45,6 +48,8 @@ def _sum(ifm: Value, operation: Pooling) -> Value:
     count = math.prod(operation.window.taps) * (ifm.shape[2] if across else 1)
     low, high, offset = min(ifm.low, 0) * count, max(ifm.high, 0) * count, ifm.offset * count
     dtype = wide_enough(low - offset, high - offset, ifm.offset)
+    if ifm.array.itemsize == 1 and max(offset - low, high - offset, abs(ifm.offset)) < 1 << 15:
+        dtype = np.dtype(np.int16)
     sums = _reduce_windows(ifm, operation, np.add, -ifm.offset, dtype)
     if across:
         sums = ifm.tape.apply(_reduce, sums.shape[:2], dtype, np.add, sums, 2)[..., None]
@@ -68,10 +73,17 @@ def _reduce_windows(ifm: Value, operation: Pooling, ufunc: Any, fill: int, dtype
         step = strides[axis] * window.dilation[axis]
         sizes[axis], strides[axis] = shape[axis], strides[axis] * window.stride[axis]
         taps = strided(source, (window.taps[axis], *sizes), (step, *strides))
+        if 1 < len(taps) <= FEW_TAPS and _is_scattered(taps[0]):
+            taps = tape.dense(taps, dtype)
         source = tape.apply(_reduce, sizes, dtype, ufunc, taps, 0) if len(taps) > 1 else taps[0]
     # The padded buffer is shared with later operations, so a view of it won't do.
     shared = window.taps == (1, 1) and window != Window()
     return tape.apply(copy, source.shape, dtype, source) if shared else source
+
+
+def _is_scattered(array: Array) -> bool:
+    run = array.shape[2] * (array.shape[1] if array[0].flags.c_contiguous else 1)
+    return run <= SHORT_RUN and array.size >= MANY_RUNS * run and not array.flags.c_contiguous
 
 
 def _reduce(ufunc: np.ufunc, array: Array, axis: int, out: Array) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from harness.emulator import store
 from harness.emulator.blas import OneThread
 from harness.emulator.operations import INTERNAL_BYTES, Array, Branch
-from harness.emulator.plan import Block, BoundSteps, Plan, check_clock
+from harness.emulator.plan import Block, BoundSteps, Facts, Plan, check_clock
 from harness.npu.accelerators import Accelerator
 from harness.npu.interfaces import Span
 
@@ -53,7 +53,7 @@ class Program:
             for number, region in sorted(regions.items())
         ]
         self._key = accelerator.name, hashlib.sha256(stream).hexdigest(), layout, self._outputs
-        self._blocks: dict[Block, tuple[Plan, BoundSteps]] = {}
+        self._blocks: dict[Block, tuple[Facts, BoundSteps]] = {}
         self._lock = threading.Lock()
         self._numpy_settings = contextvars.Context()
         self._numpy_settings.run(np.setbufsize, UFUNC_BUFFER)
@@ -62,33 +62,37 @@ class Program:
         """Gives the counts, by PMU event."""
         with self._lock, OneThread():
             self._deadline = time.monotonic() + timeout
-            plan = self._run(self._first)
-            if not plan.branch:
-                return plan.counts
-            counts = Counter(plan.counts)
-            while plan.branch:
+            facts = self._run(self._first)
+            if not facts.branch:
+                return facts.counts
+            counts = Counter(facts.counts)
+            while facts.branch:
                 check_clock(self._deadline)
-                start, registers = self._target(plan.branch), tuple(sorted(plan.registers.items()))
-                plan = self._run(Block(self._first.stream, start, registers))
-                counts.update(plan.counts)
+                start = self._target(facts.branch)
+                facts = self._run(Block(self._first.stream, start, facts.registers))
+                counts.update(facts.counts)
             return counts
 
-    def _run(self, block: Block) -> Plan:
-        plan, steps = self._blocks.get(block, (None, None))
-        if not (plan and steps) or (plan.assumptions and not plan.holds(self._contents)):
-            started = time.monotonic()
-            plan = self._plan(block)
-            steps = BoundSteps(plan.steps, self._contents)
-            self._blocks[block] = plan, steps
-            if block is self._first:
-                self._deadline += time.monotonic() - started
+    def _run(self, block: Block) -> Facts:
+        facts, steps = self._blocks.get(block) or self._bind(block)
+        if facts.assumptions and not facts.hold(self._contents):
+            facts, steps = self._bind(block)
         self._numpy_settings.run(steps.run, self._deadline)
-        return plan
+        return facts
+
+    def _bind(self, block: Block) -> tuple[Facts, BoundSteps]:
+        """The plan isn't kept, since it would hold a second copy of the weights."""
+        started = time.monotonic()
+        steps, facts = self._plan(block)
+        self._blocks[block] = facts, BoundSteps(steps, self._contents)
+        if block is self._first:
+            self._deadline += time.monotonic() - started
+        return self._blocks[block]
 
     def _plan(self, block: Block) -> Plan:
         key = self._key, block.start, block.registers
         plan = store.load(key)
-        if not plan or not plan.holds(self._contents):
+        if not plan or not plan.facts.hold(self._contents):
             from harness.emulator.planner import make_plan
 
             deadline = max(self._deadline, time.monotonic() + PLANNING_SECONDS)

@@ -21,6 +21,7 @@ LARGEST_RESULT = 1 << 29
 MOST_STEPS_TO_CHECK = 1 << 20
 ROW_BYTES = 8192
 """Repeating the channels' constants up to this size makes NumPy's inner loops long."""
+EXPONENT_BITS = 0x7F80_0000
 SLOPES_TO_TRY = 0, 1, -1, 2, -2, 3, -3
 """By their distance from the nearest float32."""
 
@@ -47,27 +48,20 @@ class FloatScale(NamedTuple):
 
     def record(self, tape: Tape, sums: Array, out: Array) -> None:
         """Both arrays are dense, with channels last. `sums` is used up."""
-        depth, dtype = sums.shape[-1], self.slope.dtype
-        most = max(ROW_BYTES // dtype.itemsize // depth, 1)
-        pixels = next(count for count in range(most, 0, -1) if sums.size // depth % count == 0)
-        work, out = (each.reshape(-1, pixels * depth) for each in (tape.cast(sums, dtype), out))
-
-        def row(column: Array) -> Array:
-            if (column == column[0]).all():
-                return tape.scalar(column[0, 0], dtype)
-            return tape.kept(column.T, (pixels, depth), dtype).reshape(1, -1)
-
+        dtype = self.slope.dtype
+        work = rows_of(tape.cast(sums, dtype))
+        out = out.reshape(work.shape)
         if (self.slope != 1).any():
-            tape.call(np.multiply, work, row(self.slope), work)
-        tape.call(np.add, work, row(self.intercept), work)
+            tape.call(np.multiply, work, repeated(tape, self.slope, work), work)
+        tape.call(np.add, work, repeated(tape, self.intercept, work), work)
         if self.second_slope is not None or out.dtype == dtype:
             tape.call(np.floor, work, work)
         if self.second_slope is not None:
-            tape.call(np.multiply, work, row(self.second_slope), work)
+            tape.call(np.multiply, work, repeated(tape, self.second_slope, work), work)
             tape.call(np.rint, work, work)
         if out.dtype != dtype:
             tape.call(copy, work, work := out)
-        bounds = (tape.scalar(end - self.offset, out.dtype) for end in (self.low, self.high))
+        bounds = (tape.constant(end - self.offset, out.dtype) for end in (self.low, self.high))
         tape.call(clip, work, *bounds, out)
 
     def evaluate(self, sums: Array) -> Array:
@@ -105,9 +99,25 @@ class FloatScale(NamedTuple):
 
     def thresholds(self, reach: Array) -> Array:
         """The sum at which each level starts. It is an estimate until `_steps_at` agrees."""
-        return np.asarray(
-            np.ceil((self.targets() - self.intercept) / self.slope).clip(-reach, reach + 1)
-        )
+        sums = np.ceil((self.targets() - self.intercept) / self.slope)
+        return np.asarray(clip(sums, -reach, reach + 1, sums))
+
+
+def rows_of(sums: Array) -> Array:
+    """A dense array with channels last, as long rows of whole pixels."""
+    depth = sums.shape[-1]
+    pixels = sums.size // depth
+    most = min(max(ROW_BYTES // sums.itemsize // depth, 1), pixels)
+    count = next(count for count in range(most, 0, -1) if pixels % count == 0)
+    return sums.reshape(-1, count * depth)
+
+
+def repeated(tape: Tape, column: Array, rows: Array) -> Array:
+    """The channels' constants, as an operand for `rows`."""
+    if not np.count_nonzero(column != column[0]):
+        return tape.constant(column[0, 0], rows.dtype)
+    shape = rows.shape[1] // len(column), len(column)
+    return tape.kept(column.T, shape, rows.dtype).reshape(1, -1)
 
 
 def float_scale(scale: Scale, reach: Array, low: int, high: int) -> FloatScale | None:
@@ -123,7 +133,7 @@ def float_scale(scale: Scale, reach: Array, low: int, high: int) -> FloatScale |
         return lambda sums: scaled_array(sums.astype(np.int64), rows)
 
     ends = exact(slice(None))(reach * np.array([-1, 1]))
-    lowest, highest = ends.clip(low, high).T[..., None]
+    lowest, highest = clip(ends, low, high).T[..., None]
     varies = lowest != highest
     found = _straight(Scale(multiplier, shift, *scale[2:4], bias), low, high)
     if not found or (np.abs(ends) * varies).max() >= LARGEST_RESULT:
@@ -171,28 +181,34 @@ def narrowed(wide: FloatScale, reach: Array) -> FloatScale | None:
     narrow = FloatScale(slope, intercept, second, *wide[3:])
     channels = np.flatnonzero(wide.slope)
     reach = reach[channels, None].astype(np.float32)
-    thresholds = wide.of(channels).thresholds(reach).astype(np.float32)
-    if not _steps_at(wide.of(channels).evaluate, thresholds, reach, wide.low).all():
+    wide = wide.of(channels)
+    thresholds = wide.thresholds(reach).astype(np.float32)
+    if not _steps_at(wide.evaluate, thresholds, reach, wide.low).all():
         return None
+    edges = np.broadcast_to(_edges(wide.targets()), thresholds.shape)
+    nearest = slope[channels].view(np.int32)
     for distance in SLOPES_TO_TRY:
-        slope = (wide.slope[channels].astype(np.float32).view(np.int32) + distance).view(np.float32)
-        narrow.slope[channels] = slope
-        narrow.intercept[channels] = _intercept(
-            slope, wide.of(channels).targets(), thresholds, reach
-        )
+        narrow.slope[channels] = slope = (nearest + distance).view(np.float32)
+        narrow.intercept[channels] = _intercept(slope, edges, thresholds, reach)
         wrong = ~_steps_at(narrow.of(channels).evaluate, thresholds, reach, wide.low)
         if not wrong.any():
             return narrow
-        channels, thresholds, reach = channels[wrong], thresholds[wrong], reach[wrong]
+        channels, nearest, edges = channels[wrong], nearest[wrong], edges[wrong]
+        thresholds, reach = thresholds[wrong], reach[wrong]
     return None
 
 
-def _intercept(slope: Array, targets: Array, thresholds: Array, reach: Array) -> Array:
-    """Midway between the least that reaches each target in time, and the least that is early."""
-    edges = (targets + np.nextafter(targets.astype(np.float32), -np.inf)) / 2
-    least = np.where(thresholds <= reach, edges - thresholds * slope, -np.inf).max(1)
-    most = np.where(thresholds > -reach, edges - (thresholds - 1) * slope, np.inf).min(1)
-    return np.asarray((least + most)[:, None] / 2)
+def _edges(targets: Array) -> Array:
+    """Where float32 starts to round up to each integer: half a last place below it."""
+    powers = ((targets - 0.5).astype(np.float32).view(np.int32) & EXPONENT_BITS).view(np.float32)
+    return np.asarray(targets - powers * 2.0**-24)
+
+
+def _intercept(slope: Array, edges: Array, thresholds: Array, reach: Array) -> Array:
+    """Midway between the least that reaches each edge in time, and the least that is early."""
+    least, most = edges - thresholds * slope, edges - (thresholds - 1) * slope
+    least[thresholds > reach], most[thresholds <= -reach] = -np.inf, np.inf
+    return np.asarray((least.max(1) + most.min(1))[:, None] / 2)
 
 
 def _steps_at(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.emulator.operations import Array, Rounding, Scale
-from harness.emulator.values import INT64, Value, computed
+from harness.emulator.values import FEW, INT64, Value, computed
 
 HUGE = 1 << 62
 """Beyond any tensor's range. Larger results saturate to this."""
@@ -15,7 +15,7 @@ HUGE = 1 << 62
 def rounding_terms(shift: Any, rounding: Rounding, double_round: int = 0) -> tuple[Any, Any]:
     """What to add before shifting right, and how much less for a negative number."""
     shifts = (shift > 0) * 1
-    half = shifts << (max(shift - 1, 0) if isinstance(shift, int) else (shift - 1).clip(0, 62))
+    half = shifts << ((shift - 1).clip(0, 62) if isinstance(shift, Value) else shift - shifts)
     match rounding:
         case Rounding.NATURAL:
             return half, 0
@@ -35,9 +35,19 @@ def shift_right(number: Any, shift: Any, rounding: Rounding, double_round: int =
     return (number + (number >> 63) * less + term) >> shift
 
 
+def whole_factor(scale: Scale) -> int | None:
+    """What it multiplies by, if that is one integer for all channels. Then it never rounds."""
+    multiplier, shift = scale.multiplier, scale.shift
+    if isinstance(multiplier, int) and isinstance(shift, int) and multiplier % (1 << shift) == 0:
+        return multiplier >> shift
+    return None
+
+
 def scaled(value: Value, scale: Scale) -> Value:
     value += scale.bias
     multiplier, shift, rounding, double_round, _ = scale
+    if whole_factor(scale) == 1:
+        return value
     if max(-value.low, value.high, 1) * Value.of(value.tape, multiplier).high > _room(scale):
         shape = np.broadcast_shapes(value.shape, np.shape(multiplier), np.shape(shift))
         return computed(partial(scaled_array, scale=scale._replace(bias=0)), [value], shape)
@@ -55,6 +65,9 @@ def _scaled_alike(value: Value, multiplier: int, shift: int, term: int, less: in
     common = min((multiplier & -multiplier).bit_length() - 1, shift) if multiplier else 0
     product = value * (multiplier >> common)
     term, less = term >> common, (term >> common) - (term - less >> common)
+    if less and product.low < 0 and product.array.size <= FEW:
+        # Zero rounds to zero with either term.
+        return (product + product.by_sign(term - less, term)) >> shift - common
     if less == 1 or 0 <= 2 * less <= term:
         # What lies between -less and zero gets too little taken off, but rounds to zero anyway.
         product += product.clip(-less, 0)

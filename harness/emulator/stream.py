@@ -2,7 +2,9 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,6 +32,13 @@ OPERATORS = {
     8: Operator.SHR,
     9: Operator.SHL,
 }
+WINDOW_REGISTERS = itemgetter(
+    *("KERNEL_HEIGHT_M1", "KERNEL_WIDTH_M1", "KERNEL_STRIDE"),
+    *("IFM_PAD_TOP", "IFM_PAD_LEFT", "IFM_PAD_BOTTOM", "IFM_PAD_RIGHT", "IFM_UPSCALE"),
+)
+ADDRESSING = "{0}_BASE0 {0}_BASE1 {0}_BASE2 {0}_BASE3 {0}_STRIDE_X {0}_STRIDE_Y {0}_STRIDE_C"
+TILING = "{0}_ZERO_POINT {0}_WIDTH0_M1 {0}_HEIGHT0_M1 {0}_HEIGHT1_M1"
+"""Runs of registers, for the name of a feature map."""
 
 
 def command_table(runs: Mapping[int, str]) -> dict[int, str]:
@@ -51,9 +60,10 @@ def choose(options: Mapping[int, T], code: int, field: str) -> T:
 class Registers(defaultdict[str, int]):
     """They start at zero and keep their values. A long one is `parameter << 32 | payload`."""
 
-    def __init__(self, address_bits: int = ADDRESS_BITS) -> None:
+    def __init__(self) -> None:
         super().__init__(int)
-        self.address_bits = address_bits
+        self.address_bits = ADDRESS_BITS
+        self._maps: dict[Hashable, FeatureMap] = {}
 
     def address(self, name: str) -> int:
         return bits(self[name], 0, self.address_bits)
@@ -65,32 +75,24 @@ class Registers(defaultdict[str, int]):
         """A 16-bit register that is signed if its tensor is."""
         return signed(self[name], 16) if dtype.kind == "i" else self[name]
 
+    def clamp(self, dtype: np.dtype[Any]) -> tuple[int, int]:
+        return self.value("ACTIVATION_MIN", dtype), self.value("ACTIVATION_MAX", dtype)
+
     def span(self, region: str, name: str) -> Span:
         """The bytes that `name`_BASE and `name`_LENGTH give."""
         length = bits(self[f"{name}_LENGTH"], 0, 32)
         return Span(bits(self[region], 0, 3), self.address(f"{name}_BASE"), length)
 
     def result_shape(self) -> Shape:
-        height, width, depth = (self[f"OFM_{n}_M1"] for n in ("HEIGHT", "WIDTH", "DEPTH"))
-        return height + 1, width + 1, depth + 1
+        return self["OFM_HEIGHT_M1"] + 1, self["OFM_WIDTH_M1"] + 1, self["OFM_DEPTH_M1"] + 1
+
+    def broadcast_shape(self, register: str) -> Shape:
+        """An operand's. The register has a bit for each axis on which it has one element."""
+        mode, (height, width, depth) = self[register], self.result_shape()
+        return 1 if mode & 1 else height, 1 if mode & 2 else width, 1 if mode & 4 else depth
 
     def window(self) -> Window:
-        word = self["KERNEL_STRIDE"]
-        dilation = 1 + bits(word, 4, 1), 1 + bits(word, 3, 1)
-        return Window(
-            taps=(
-                self["KERNEL_HEIGHT_M1"] // dilation[0] + 1,
-                self["KERNEL_WIDTH_M1"] // dilation[1] + 1,
-            ),
-            stride=(
-                1 + bits(word, 1, 1) + 2 * bits(word, 9, 3),
-                1 + bits(word, 0, 1) + 2 * bits(word, 6, 3),
-            ),
-            dilation=dilation,
-            before=(bits(self["IFM_PAD_TOP"], 0, 7), bits(self["IFM_PAD_LEFT"], 0, 7)),
-            after=(bits(self["IFM_PAD_BOTTOM"], 0, 8), bits(self["IFM_PAD_RIGHT"], 0, 8)),
-            upscale=choose(UPSCALES, self["IFM_UPSCALE"], "IFM_UPSCALE"),
-        )
+        return _window(*WINDOW_REGISTERS(self))
 
     def feature_map(
         self,
@@ -98,9 +100,22 @@ class Registers(defaultdict[str, int]):
         shape: Shape,
         dtype: np.dtype[Any],
         bricks: bool,
-        tiles: Sequence[Tile] | None = None,
+        tiles: tuple[Tile, ...] | None = None,
     ) -> FeatureMap:
         """IFM, IFM2 or OFM. `tiles`, which may be empty or too large, replace the usual 2x2."""
+        key = _map_registers(name)(self), shape, dtype, bricks, tiles
+        if key not in self._maps:
+            self._maps[key] = self._feature_map(name, shape, dtype, bricks, tiles)
+        return self._maps[key]
+
+    def _feature_map(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        bricks: bool,
+        tiles: tuple[Tile, ...] | None,
+    ) -> FeatureMap:
         height, width, _ = shape
         brick = BRICK * dtype.itemsize
         clipped = (
@@ -131,11 +146,34 @@ class Registers(defaultdict[str, int]):
         ]
 
 
+@cache
+def _map_registers(name: str) -> Callable[[Registers], object]:
+    """All that decide where a feature map lies."""
+    return itemgetter(f"{name}_REGION", *f"{ADDRESSING} {TILING}".format(name).split())
+
+
+@lru_cache(maxsize=256)
+def _window(
+    height: int, width: int, word: int, top: int, left: int, bottom: int, right: int, upscale: int
+) -> Window:
+    dilation = 1 + bits(word, 4, 1), 1 + bits(word, 3, 1)
+    return Window(
+        taps=(height // dilation[0] + 1, width // dilation[1] + 1),
+        stride=(
+            1 + bits(word, 1, 1) + 2 * bits(word, 9, 3),
+            1 + bits(word, 0, 1) + 2 * bits(word, 6, 3),
+        ),
+        dilation=dilation,
+        before=(bits(top, 0, 7), bits(left, 0, 7)),
+        after=(bits(bottom, 0, 8), bits(right, 0, 8)),
+        upscale=choose(UPSCALES, upscale, "IFM_UPSCALE"),
+    )
+
+
 class Command(NamedTuple):
     name: str
     value: int
     """As a register would hold it."""
-    offset: int
     next_offset: int
 
 
@@ -146,20 +184,21 @@ def commands(
     if start % 4 or not 0 <= start <= len(stream):
         raise NpuFault(f"a branch leads to byte {start}, outside the command stream")
     words = enumerate(struct.unpack_from(f"<{(len(stream) - start) // 4}I", stream, start))
+    operations = {code for code, name in table.items() if name.startswith("OP_")}
     for index, word in words:
-        offset, code, value = start + 4 * index, word & 0xFFFF, word >> 16
+        code, value, last = word & 0xFFFF, word >> 16, index
         if code not in table:
+            offset = start + 4 * index
             raise NpuFault(f"unknown command {code:#06x} at byte {offset} of the command stream")
         if code & LONG:
-            index, payload = next(words, (-1, 0))
-            if index < 0:
+            last, payload = next(words, (-1, 0))
+            if last < 0:
                 break
             value = value << 32 | payload
-        name = table[code]
-        if name == "OP_STOP":
+        if code not in operations:
+            registers[table[code]] = value
+        elif table[code] == "OP_STOP":
             return
-        if name.startswith("OP_"):
-            yield Command(name, value, offset, start + 4 * index + 4)
         else:
-            registers[name] = value
+            yield Command(table[code], value, start + 4 * last + 4)
     raise NpuFault("the command stream ends without a STOP")

@@ -22,12 +22,15 @@ def plain(dtype: str, data: bytes) -> Array:
     return np.frombuffer(data, dtype)
 
 
-def interpolated(data: bytes) -> Array:
-    """From pairs of a 16-bit base and slope."""
+def unrounded(data: bytes, fraction_bits: int = SEGMENT_BITS) -> Array:
+    """Every point on the lines that pairs of a 16-bit base and slope give, with its fraction."""
     base, slope = np.frombuffer(data, "<i2").astype(np.int32).reshape(-1, 2).T[..., None]
-    rise = slope * np.arange(1 << SEGMENT_BITS, dtype=np.int32) + (1 << SEGMENT_BITS - 1)
-    table: Array = (base + (rise >> SEGMENT_BITS)).clip(-32768, 32767).astype(np.int16).ravel()
-    return table
+    return np.ravel((base << fraction_bits) + slope * np.arange(1 << fraction_bits, dtype=np.int32))
+
+
+def interpolated(data: bytes) -> Array:
+    rounded = unrounded(data) + (1 << SEGMENT_BITS - 1) >> SEGMENT_BITS
+    return np.asarray(rounded.clip(-32768, 32767), np.int16)
 
 
 @cache

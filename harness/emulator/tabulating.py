@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
-from harness.emulator.operations import Scale
-from harness.emulator.scaling import scaled
+from harness.emulator.operations import Array
 from harness.emulator.stage import Stage
 from harness.emulator.tape import Tape
-from harness.emulator.values import Value
+from harness.emulator.values import FEW, INT64, Value
 from harness.errors import NpuFault
 
 LARGEST_TABLE = 1 << 17
@@ -21,13 +21,14 @@ USES_WORTH_A_TABLE = 3
 """However few the elements: a recurrent network repeats its operations at each time step."""
 MOST_ENTRIES = 1 << 25
 """In all the tables of a plan."""
-UNSCALED = Scale()
 
 
 class Tabulator:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._tables: dict[object, Value] = {}
+        self._rotated: dict[tuple[Value, int], Array] = {}
+        self._clipped = cache(Value.clip)
         self._uses: Counter[object] = Counter()
         self._room = MOST_ENTRIES
 
@@ -53,16 +54,27 @@ class Tabulator:
         for each, size in zip(inputs, sizes, strict=True):
             if size > 1:
                 index = index * size + (each - each.offset)
-        return index.look_up(self._tables[key], index.low)
+        return self._look_up(self._tables[key], index)
 
-    def activate(self, stage: Stage, result: Value, factor: Scale = UNSCALED) -> Value:
-        """`stage.finish(scaled(result, factor))`, with the scaling in the stage's table."""
+    def activate(self, stage: Stage, result: Value) -> Value:
+        """`stage.finish(result)`, with the scaling in the stage's table."""
+        joined = stage.table and self.finish(stage, None, lambda value: value, [result])
+        return joined or stage.finish(result)
 
-        def scale(value: Value) -> Value:
-            return scaled(value, factor)
-
-        joined = stage.table and self.finish(stage, factor, scale, [result])
-        return joined or stage.finish(scale(result))
+    def _look_up(self, table: Value, index: Value) -> Value:
+        """The table starts at the lowest index."""
+        size = len(table.array)
+        if index.array.size > FEW or not -size <= index.low <= size:
+            return index.look_up(table, index.low)
+        # Indices wrap, so a rotated table saves a subtraction, and a wide one saves a cast.
+        # Bytes mostly go on to a convolution, which casts them anyway.
+        if (table, index.low) not in self._rotated:
+            rotated = np.roll(table.array, index.low)
+            dtype = rotated.dtype if rotated.itemsize == 1 else INT64
+            self._rotated[table, index.low] = self._tape.kept(rotated, [size], dtype)
+        found = table.viewed(self._tape.take(self._rotated[table, index.low], index.plain(INT64)))
+        found.narrower = lambda low, high: self._look_up(self._clipped(table, low, high), index)
+        return found
 
     def _table(
         self,

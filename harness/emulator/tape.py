@@ -7,9 +7,10 @@ work as usual. Only its buffer, offset and strides are kept. Any other array is 
 import hashlib
 import math
 import mmap
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,11 +24,6 @@ def copy(source: Array, out: Array) -> None:
     out[...] = source
 
 
-def owner(array: Array) -> Array:
-    """The array that this one is a view of."""
-    return array.base if isinstance(array.base, np.ndarray) else array
-
-
 def address(array: Array) -> int:
     start: int = array.__array_interface__["data"][0]
     return start
@@ -37,7 +33,7 @@ def strided(
     array: Array, shape: Sequence[int], strides: Sequence[int], dtype: str | None = None
 ) -> Array:
     """Another view that starts where `array` does. NumPy checks that it stays in the buffer."""
-    buffer = owner(array)
+    buffer = array.base if isinstance(array.base, np.ndarray) else array
     offset = address(array) - address(buffer)
     return np.ndarray(shape, dtype or array.dtype, buffer, offset, strides)
 
@@ -45,8 +41,8 @@ def strided(
 class Call(NamedTuple):
     function: Callable[..., object]
     arguments: tuple[Any, ...]
-    """It writes to the last."""
     buffers: list[int]
+    """It writes to the last."""
 
 
 class Tape:
@@ -57,8 +53,7 @@ class Tape:
         self._calls: list[Call] = []
         self._later: list[tuple[int, Callable[[], None]]] = []
         self._kept: dict[Hashable, Call] = {}
-        self._shared: dict[object, Array] = {}
-        self._scalars: dict[tuple[float, DTypeLike], Array] = {}
+        self._constants: dict[object, Array] = {}
 
     def new(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         _check_size(size := math.prod(shape) * np.dtype(dtype).itemsize)
@@ -66,38 +61,38 @@ class Tape:
             self._void = mmap.mmap(-1, 1 << size.bit_length())
         buffer: Array = np.ndarray(shape, dtype, self._void)
         self._buffers[id(buffer)] = buffer
-        return buffer
+        return buffer[...]  # So that every variable has its buffer as its base.
 
     def region(self, number: int, size: int) -> Array:
-        buffer = self.new([size], np.uint8)
-        self._regions[id(buffer)] = number
-        return buffer
+        content = self.new([size], np.uint8)
+        self._regions[id(content.base)] = number
+        return content
 
     def kept(self, fill: Array, shape: Sequence[int], dtype: DTypeLike, use: Any = None) -> Array:
         """A buffer that is filled only once, and shared by all who ask for the same."""
         content = hashlib.sha256(fill.tobytes()).digest(), fill.shape, fill.dtype
         key = content, tuple(shape), np.dtype(dtype), use
         if key not in self._kept:
-            buffer = self.new(shape, dtype)
-            self._kept[key] = Call(copy, (fill, buffer), [id(buffer)])
+            out = self.new(shape, dtype)
+            self._kept[key] = Call(copy, (fill, out), [id(out.base)])
         kept: Array = self._kept[key].arguments[-1]
         return kept
 
-    def scalar(self, number: float, dtype: DTypeLike) -> Array:
+    def constant(self, numbers: float | tuple[int, ...], dtype: DTypeLike) -> Array:
         """NumPy takes an array of the right type much faster than a Python number."""
-        if (number, dtype) not in self._scalars:
-            self._scalars[number, dtype] = np.array(number).astype(dtype)
-        return self._scalars[number, dtype]
+        if (numbers, dtype) not in self._constants:
+            self._constants[numbers, dtype] = np.array(numbers).astype(dtype)
+        return self._constants[numbers, dtype]
 
     def is_variable(self, array: object) -> bool:
-        return isinstance(array, np.ndarray) and id(owner(array)) in self._buffers
+        return isinstance(array, np.ndarray) and id(array.base) in self._buffers
 
     def is_region(self, array: Array) -> bool:
-        return id(owner(array)) in self._regions
+        return id(array.base) in self._regions
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Record a call that writes to its last argument."""
-        buffers = [id(owner(each)) for each in arguments if self.is_variable(each)]
+        """Record a call that writes to the last variable among its arguments."""
+        buffers = [id(each.base) for each in arguments if self.is_variable(each)]
         self._calls.append(Call(function, arguments, buffers))
 
     def later(self, record: Callable[[], None]) -> None:
@@ -114,6 +109,14 @@ class Tape:
             function(*inputs, out := np.empty(shape, dtype))
         return out
 
+    def take(self, table: Array, indices: Array, beyond: Literal["wrap", "clip"] = "wrap") -> Array:
+        """NumPy's other mode, which raises for an index beyond the table, copies its result."""
+        if not (self.is_variable(table) or self.is_variable(indices)):
+            return np.asarray(table.take(indices, mode=beyond))
+        out = self.new(indices.shape, table.dtype)
+        self.call(np.ndarray.take, table, indices, None, out, beyond)
+        return out
+
     def cast(self, array: Array, dtype: DTypeLike) -> Array:
         return array if array.dtype == dtype else self.apply(copy, array.shape, dtype, array)
 
@@ -125,15 +128,6 @@ class Tape:
             return np.ascontiguousarray(array, dtype)
         self.copy(array, out := self.new(array.shape, dtype))
         return out
-
-    def shared(self, array: Array, dtype: DTypeLike) -> Array:
-        """Dense, and made once for all who ask. Nothing may change the array or the result."""
-        if not self.is_variable(array):
-            return self.dense(array, dtype)
-        key = id(owner(array)), address(array), array.shape, array.strides, array.dtype, dtype
-        if key not in self._shared:
-            self._shared[key] = self.dense(array, dtype)
-        return self._shared[key]
 
     def copy(self, source: Array, out: Array) -> None:
         """NumPy copies short runs twice as fast if each is one opaque element."""
@@ -156,21 +150,23 @@ class Tape:
         offsets, arena_size = self._allocate(setup, calls, last_uses)
         operands: list[Any] = []
         places: dict[Hashable, int] = {}
-        origins = {key: offsets[key] - address(self._buffers[key]) for key in offsets}
 
         def place(operand: Any) -> int:
             if id(operand) not in places:
-                stored = self._view(operand, origins) if self.is_variable(operand) else operand
+                stored = self._view(operand, offsets) if self.is_variable(operand) else operand
                 key = stored if type(stored) is View else id(stored)
-                places[id(operand)] = places.setdefault(key, len(operands))
-                if places[key] == len(operands):
+                places[id(operand)] = found = places.setdefault(key, len(operands))
+                if found == len(operands):
                     operands.append(stored)
             return places[id(operand)]
 
-        def steps(calls: list[Call]) -> list[Step]:
-            return [(call.function, tuple(map(place, call.arguments))) for call in calls]
+        def step(call: Call) -> Step:
+            if call.function is copy:  # Spare it the frame of a Python function.
+                source, out = call.arguments
+                return operator.setitem, (place(out), place(...), place(source))
+            return call.function, tuple(map(place, call.arguments))
 
-        return Steps(operands, steps(setup), steps(calls), arena_size)
+        return Steps(operands, list(map(step, setup)), list(map(step, calls)), arena_size)
 
     def _fill_kept_places(self) -> None:
         recorded, self._calls, done = self._calls, [], 0
@@ -179,10 +175,13 @@ class Tape:
             record()
             done = place
         self._calls += recorded[done:]
+        self._later.clear()
 
-    def _view(self, variable: Array, origins: dict[int, int]) -> View:
-        buffer = id(owner(variable))
-        region, offset = self._regions.get(buffer, ARENA), origins[buffer] + address(variable)
+    def _view(self, variable: Array, offsets: dict[int, int]) -> View:
+        buffer = self._buffers[key := id(variable.base)]
+        region, offset = self._regions.get(key, ARENA), offsets[key]
+        if variable.nbytes != buffer.nbytes or not variable.flags.c_contiguous:
+            offset += address(variable) - address(buffer)
         return View(region, variable.shape, variable.dtype.str, offset, variable.strides)
 
     def _needed_calls(self) -> tuple[list[Call], dict[int, Call | None]]:

@@ -1,14 +1,21 @@
 """Products so small that their time is the count of NumPy calls.
 
-The scale goes into float64 weights. Layers of one pixel that read the same input, as the gates of
-an LSTM do, become one.
+The scale goes into float64 weights. Layers of one pixel that read the same input become one, as the
+gates of an LSTM do. So do those that read the rows of one tensor, as its time steps do.
 """
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from harness.emulator.operations import Array, Scale
 from harness.emulator.requantize import FloatScale
-from harness.emulator.tape import Tape
+from harness.emulator.tape import Tape, address, strided
+from harness.emulator.values import FLOAT64, SAFE_IN_FLOAT32, Value
 
 MOST_MACS = 40_000
 FETCH_PIXELS = 8
@@ -17,49 +24,103 @@ MOST_CHANNELS = 256
 """In layers that have become one."""
 
 
-def is_tiny(weights: Array, pixels: int, scale: Scale, reach: Array) -> bool:
+@dataclass(frozen=True, eq=False)
+class Tiny:
+    weights: Array
+    scale: FloatScale
+    """Its slope is 1."""
+
+
+def tiny(weights: Array, pixels: int, scale: Scale, reach: Array, fast: FloatScale) -> Tiny | None:
     """Only if float64 holds every partial sum times its channel's multiplier."""
-    small = weights.size * (pixels + FETCH_PIXELS) <= MOST_MACS
-    return small and bool((reach.astype(float) * scale.multiplier < 2.0**53).all())
+    if (
+        weights.size * (pixels + FETCH_PIXELS) > MOST_MACS
+        or max(-fast.low, fast.high) > SAFE_IN_FLOAT32
+        or (reach.astype(float) * scale.multiplier).max() >= 2.0**53
+    ):
+        return None
+    unit = np.ones_like(fast.slope)
+    return Tiny(weights * fast.slope[..., None, None], fast._replace(slope=unit))
 
 
-class Siblings:
-    """Their steps stand where the first was added, and are recorded when all are known."""
+@dataclass(eq=False)
+class Family:
+    """Layers that read one pixel, and whose results lie side by side."""
 
-    def __init__(self, tape: Tape, source: Array, first: FloatScale) -> None:
-        self._tape, self._source = tape, source
-        self._out = tape.new([max(MOST_CHANNELS, len(first.slope))], first.result_type)
-        self._weights: list[Array] = []
-        self._scales: list[FloatScale] = []
-        self._used = 0
-        tape.later(self._record)
-
-    def has_room(self, weights: Array) -> bool:
-        return self._used + len(weights) <= len(self._out)
-
-    def add(self, weights: Array, scale: FloatScale) -> Array:
-        """Gives the layer's result."""
-        self._weights.append(weights.reshape(len(weights), -1))
-        self._scales.append(scale)
-        start, self._used = self._used, self._used + len(weights)
-        return self._out[None, None, start : self._used]
-
-    def _record(self) -> None:
-        tape, matrix = self._tape, np.vstack(self._weights).T
-        sums = tape.new([self._used], np.float64)
-        kept = tape.kept(np.ascontiguousarray(matrix), matrix.shape, np.float64)
-        tape.call(np.ndarray.dot, self._source.reshape(-1), kept, sums)
-        FloatScale.joined(self._scales).record(tape, sums, self._out[: self._used])
+    source: Array
+    out: Array
+    members: list[Tiny] = field(default_factory=list)
+    used: int = 0
 
 
 class Families:
+    """A family's steps stand where its first member came, and are recorded when all are known."""
+
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._open: dict[tuple[object, ...], Siblings] = {}
+        self._open: dict[Hashable, Family] = {}
+        self._all: list[Family] = []
+        self._results: dict[Family, Array] = {}
+        self._joined: dict[tuple[Tiny, ...], Tiny] = {}
 
-    def product(self, source: Array, weights: Array, scale: FloatScale) -> Array:
-        """The scaled product of one pixel, which `Tape.shared` gave, and the weights."""
-        key = id(source), scale.second_slope is None, scale.low, scale.high, scale.offset
-        if key not in self._open or not self._open[key].has_room(weights):
-            self._open[key] = Siblings(self._tape, source, scale)
-        return self._open[key].add(weights, scale)
+    def product(self, source: Array, layer: Tiny, dtype: Any) -> Value:
+        scale, depth = layer.scale, len(layer.weights)
+        pixel = id(source.base), address(source), _form(source)
+        key = pixel, dtype, scale.second_slope is None, scale.low, scale.high, scale.offset
+        family = self._open.get(key)
+        if not family or family.used + depth > len(family.out):
+            out = self._tape.new([max(MOST_CHANNELS, depth)], dtype)
+            family = self._open[key] = Family(source, out)
+            self._all.append(family)
+            self._tape.later(partial(self._record, family))
+        family.members.append(layer)
+        family.used += depth
+        out = family.out[None, None, family.used - depth : family.used]
+        return Value(self._tape, out, scale.low, scale.high, scale.offset)
+
+    def _record(self, family: Family) -> None:
+        out = family.out[: family.used]
+        if not (series := self._series.get(family)):
+            self._multiply(family.source[0], family, out)
+            return
+        if family not in self._results:
+            first, second = series[0].source, series[1].source
+            strides = address(second) - address(first), first.strides[2]
+            results = self._tape.new((len(series), family.used), out.dtype)
+            self._multiply(strided(first, (len(series), first.size), strides), family, results)
+            self._results |= zip(series, results, strict=True)
+        self._tape.copy(self._results[family], out)
+
+    @cached_property
+    def _series(self) -> dict[Family, list[Family]]:
+        """Each family with those of the same members, if they read evenly spaced pixels."""
+        groups: dict[Hashable, list[Family]] = defaultdict(list)
+        for family in self._all:
+            source = family.source
+            if self._tape.is_variable(source):
+                key = id(source.base), _form(source), family.out.dtype, *family.members
+                groups[key].append(family)
+        found: dict[Family, list[Family]] = {}
+        for group in groups.values():
+            group.sort(key=lambda family: address(family.source))
+            if len(set(np.diff([address(family.source) for family in group]))) == 1:
+                found |= dict.fromkeys(group, group)
+        return found
+
+    def _multiply(self, rows: Array, family: Family, out: Array) -> None:
+        tape, layer = self._tape, self._join(tuple(family.members))
+        sums = tape.new((len(rows), family.used), FLOAT64)
+        tape.call(np.ndarray.dot, tape.dense(rows, FLOAT64), layer.weights, sums)
+        layer.scale.record(tape, sums, out)
+
+    def _join(self, members: tuple[Tiny, ...]) -> Tiny:
+        """With its weights as a matrix that has a column for each channel."""
+        if members not in self._joined:
+            matrix = np.vstack([each.weights[:, 0, 0] for each in members]).T.copy()
+            scale = FloatScale.joined([each.scale for each in members])
+            self._joined[members] = Tiny(self._tape.kept(matrix, matrix.shape, FLOAT64), scale)
+        return self._joined[members]
+
+
+def _form(array: Array) -> Hashable:
+    return array.dtype, array.shape, array.strides

@@ -17,9 +17,12 @@ from numpy._core import umath
 from harness.emulator.operations import Array
 from harness.emulator.tape import Tape
 
-INT32, INT64, FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 SAFE_IN_FLOAT32 = 1 << 23
-"""Integers up to this are exact, and so is the sum of two."""
+"""Integers up to this are exact, and so is the sum of two. Larger ones are never kept as floats."""
+FEW = 256
+"""With so few elements a step's time is NumPy's overhead, so a cast costs more than it saves."""
 clip: np.ufunc = umath.clip  # type: ignore[attr-defined]
 """The ufunc behind np.clip, at a quarter of the cost."""
 ZERO = np.zeros((), INT32)
@@ -37,15 +40,11 @@ def wide_enough(*numbers: int) -> np.dtype[Any]:
     return INT32 if min(numbers) >= -(1 << 31) and max(numbers) < 1 << 31 else INT64
 
 
-def take(table: Array, indices: Array, out: Array) -> None:
-    table.take(indices, None, out, "wrap")  # The one mode that checks little and copies nothing.
-
-
 @dataclass(slots=True, eq=False)
 class Value:
     """Stands for `array + offset`, so that zero points cost nothing until they matter.
 
-    The array has whichever type its producer found fastest, which may be float32.
+    The array has whichever type its producer found fastest, which may be a float.
     """
 
     tape: Tape
@@ -53,6 +52,8 @@ class Value:
     low: int
     high: int
     offset: int = 0
+    narrower: Callable[[int, int], Value] | None = None
+    """Makes it again within narrower bounds, where that takes no more steps than it did."""
 
     __array_ufunc__ = None
 
@@ -81,7 +82,7 @@ class Value:
     def plain(self, dtype: np.dtype[Any]) -> Array:
         """With the offset added. What doesn't fit the type wraps."""
         if self.is_scalar and not self.shape:
-            return self.tape.scalar(_wrapped(self.low), dtype)
+            return self.tape.constant(_wrapped(self.low), dtype)
         array = self.array
         if array.dtype.kind == "f" and dtype.kind != "f":
             lowest, highest = limits(dtype)
@@ -89,15 +90,15 @@ class Value:
                 array = self.tape.cast(array, INT32)  # Only integers are sure to wrap.
         array = self.tape.cast(array, dtype)
         if self.offset:
-            offset = self.tape.scalar(_wrapped(self.offset), dtype)
+            offset = self.tape.constant(_wrapped(self.offset), dtype)
             array = self.tape.apply(np.add, self.shape, dtype, array, offset)
         return array
 
     def __add__(self, other: Value | Array | int) -> Value:
-        return self._sum(np.add, operator.add, Value.of(self.tape, other))
+        return self._sum(np.add, operator.add, other)
 
     def __sub__(self, other: Value | Array | int) -> Value:
-        return self._sum(np.subtract, operator.sub, Value.of(self.tape, other))
+        return self._sum(np.subtract, operator.sub, other)
 
     def __mul__(self, other: Value | Array | int) -> Value:
         return self._combine(np.multiply, operator.mul, other, neutral=1)
@@ -124,14 +125,16 @@ class Value:
         return self._combine(_maximum, max, other)
 
     def clip(self, low: int, high: int) -> Value:
-        low, high = (min(max(bound, low), high) for bound in (self.low, self.high))
-        if (low, high) == (self.low, self.high):
+        if low <= self.low and self.high <= high:
             return self
+        low, high = min(max(self.low, low), high), min(max(self.high, low), high)
         if low == high:
             return Value.of(self.tape, low)
-        bounds = (self.tape.scalar(end - self.offset, self.array.dtype) for end in (low, high))
+        if self.narrower:
+            return self.narrower(low, high)
+        bounds = (self.tape.constant(end - self.offset, self.array.dtype) for end in (low, high))
         array = self.tape.apply(clip, self.shape, self.array.dtype, self.array, *bounds)
-        return Value(self.tape, array, low, high, self.offset)
+        return Value(self.tape, array, low, high, self.offset, self.clip)
 
     def selected(self, function: Callable[[Array], Array], shape: Sequence[int]) -> Value:
         """What a function picks from the elements."""
@@ -142,13 +145,25 @@ class Value:
         place = (self - first).clip(0, len(table.array) - 1)
         by_int32 = place.array.dtype == FLOAT32 and place.array.size > WORTH_TWO_CASTS
         index = self.tape.cast(place.plain(INT32 if by_int32 else INT64), INT64)
-        entries = self.tape.dense(table.array, table.array.dtype)
-        return table.viewed(self.tape.apply(take, index.shape, entries.dtype, entries, index))
+        return table.viewed(self.tape.take(self.tape.dense(table.array, table.array.dtype), index))
 
-    def _sum(self, ufunc: np.ufunc, exact: Callable[[int, int], int], other: Value) -> Value:
+    def by_sign(self, otherwise: int, positive: int) -> Value:
+        """One number where this is above zero, and the other elsewhere."""
+        choices = self.tape.constant((otherwise, positive), INT64)
+        chosen = self.tape.take(choices, self.plain(INT64), "clip")
+        return Value(self.tape, chosen, min(otherwise, positive), max(otherwise, positive))
+
+    def _sum(
+        self, ufunc: np.ufunc, exact: Callable[[int, int], int], other: Value | Array | int
+    ) -> Value:
+        if isinstance(other, int):
+            if not other:
+                return self
+            ends = exact(self.low, other), exact(self.high, other)
+            return Value(self.tape, self.array, *ends, exact(self.offset, other))
+        other = Value.of(self.tape, other)
         if other.is_scalar:
-            low, high, offset = (exact(n, other.low) for n in (self.low, self.high, self.offset))
-            return Value(self.tape, self.array, low, high, offset)
+            return self._sum(ufunc, exact, other.low)
         if self.is_scalar and ufunc is np.add:
             return other + self
         bare = self - self.offset, other - other.offset
@@ -169,21 +184,48 @@ class Value:
         low, high = min(corners), max(corners)
         if low == high and abs(low) < 1 << 63:
             return Value.of(self.tape, low)
-        dtype: np.dtype[Any] = wide_enough(low, high, self.low, self.high, other.low, other.high)
-        if INT64 in (self.array.dtype, other.array.dtype):
-            dtype = INT64
-        elif FLOAT32 in (self.array.dtype, other.array.dtype) and function in FLOAT_FUNCTIONS:
-            numbers = [n for each in (self, other) for n in (each.low, each.high, each.offset)]
-            if max(map(abs, (low, high, *numbers))) <= SAFE_IN_FLOAT32:
-                dtype = FLOAT32
+        dtype = _working_type(function, self, other, max(-low, high))
         inputs = [
-            self.tape.scalar(_wrapped(each.low), dtype) if each.is_scalar else each.plain(dtype)
+            self.tape.constant(_wrapped(each.low), dtype) if each.is_scalar else each.plain(dtype)
             for each in (self, other)
         ]
         shape = np.broadcast(*inputs).shape
         if low < -(1 << 63) or high >= 1 << 63:
             low, high = limits(INT64)
         return Value(self.tape, self.tape.apply(function, shape, dtype, *inputs), low, high)
+
+
+def _working_type(function: object, first: Value, second: Value, reach: int) -> np.dtype[Any]:
+    """One that is exact, and needs few casts."""
+    types = first.array.dtype, second.array.dtype
+    if INT64 in types:
+        return INT64
+    reach = max(reach, -first.low, first.high, -second.low, second.high)
+    small = max(reach, abs(first.offset), abs(second.offset)) <= SAFE_IN_FLOAT32
+    if small and function in FLOAT_FUNCTIONS:
+        for dtype in types:
+            if dtype.kind == "f":
+                return dtype
+    return INT64 if max(first.array.size, second.array.size) <= FEW else wide_enough(reach)
+
+
+def assembled(shape: Sequence[int], pieces: Sequence[tuple[tuple[slice, ...], Value]]) -> Value:
+    """From pieces that fill a shape, each with its place."""
+    values = [value for _, value in pieces]
+    tape, offset = values[0].tape, max(values, key=lambda value: value.array.size).offset
+    low, high = min(value.low for value in values), max(value.high for value in values)
+    dtype = wide_enough(low - offset, high - offset)
+    reach = max(-low, high, *(abs(value.offset) for value in values))
+    if reach <= SAFE_IN_FLOAT32 and any(value.array.dtype == FLOAT64 for value in values):
+        dtype = FLOAT64  # A tiny product made it, and another is likely to take it.
+    whole = tape.new(shape, dtype)
+    for place, value in pieces:
+        if value.offset == offset:
+            tape.copy(value.array, whole[place])
+        else:
+            difference = tape.constant(_wrapped(value.offset - offset), dtype)
+            tape.call(np.add, tape.cast(value.array, dtype), difference, whole[place])
+    return Value(tape, whole, low, high, offset)
 
 
 def computed(

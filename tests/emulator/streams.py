@@ -92,8 +92,23 @@ def _strides(b):
     return b.max_pool(b.conv(b.input(1, 32, 48, 2), 3, 4, stride=4), 4, 4)
 
 
-RECIPES = {"windows": _windows, "arithmetic": _arithmetic, "strides": _strides}
-LSTMS = {"lstm": lambda b: b.lstm(b.input(1, 8, 5), 6)}
+def _streaming(b):
+    """As in a wake-word network, each layer makes a pixel or two, and some look back in time."""
+    x = b.conv(b.input(1, 4, 1, 5), 6, (3, 1), padding="VALID", activation="RELU")
+    x = b.concatenate([b.input(1, 3, 1, 6, format=x.format), x], 1)
+    return b.unary("LOGISTIC", b.conv(b.depthwise(x, (5, 1), padding="VALID"), 4, 1))
+
+
+RECIPES = {
+    "windows": _windows,
+    "arithmetic": _arithmetic,
+    "strides": _strides,
+    "streaming": _streaming,
+}
+LSTMS = {
+    "lstm": lambda b: b.lstm(b.input(1, 8, 5), 6),
+    "two lstms": lambda b: b.lstm(b.lstm(b.input(4, 2, 5), 6, True), 3, True),
+}
 
 
 @functools.cache

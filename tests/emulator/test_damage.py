@@ -14,7 +14,7 @@ from harness.emulator.stream import LONG
 from harness.errors import NpuFault
 
 from .plain import PlainEngine, Undefined
-from .streams import RECIPES, U55, U65, U85, assemble, compiled_job, dma, payload
+from .streams import LSTMS, RECIPES, U55, U65, U85, assemble, compiled_job, dma, payload
 
 JOBS = list(itertools.product(RECIPES, ("int8", "int16"), (U55, U65, U85)))
 
@@ -44,7 +44,7 @@ def with_flipped_field(stream, place, mask):
 
 @pytest.mark.parametrize(
     "job",
-    [*JOBS, ("lstm", "int8", U55), ("lstm", "int8", U85)],
+    [*JOBS, *itertools.product(LSTMS, ["int8"], (U55, U85))],
     ids=lambda job: "-".join(map(str, job)),
 )
 def test_every_byte_of_memory_ends_as_on_the_plain_engine(job):

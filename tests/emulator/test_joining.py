@@ -1,5 +1,7 @@
 """Operations that the planner joins give what they give one by one, in few steps."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,12 +12,13 @@ from harness.emulator.operations import Elementwise, FeatureMap, Operand, Output
 from harness.emulator.plan import Block
 from harness.emulator.planner import make_plan
 from harness.emulator.program import Contents
+from harness.emulator.stacking import stacked
 from harness.emulator.stage import Stage
 from harness.emulator.tabulating import Tabulator
 from harness.emulator.u85.kernels import arg_max, divide_towards_zero
 from harness.emulator.values import Value
 
-from .streams import U55, U85, Job, assemble, compiled_job
+from .streams import U55, U85, Job, assemble, compiled_job, dma
 from .test_arithmetic import through_a_plan
 from .test_damage import operations, plainly
 from .test_npu import maps
@@ -32,10 +35,10 @@ def test_an_operation_for_each_pixel_is_not_a_step_for_each(accelerator):
     assert len(steps(job)) < len(operations(job)) / 2
 
 
-def test_the_gates_of_an_lstm_share_their_products():
+def test_an_lstm_has_a_product_for_each_time_step_and_one_for_its_input():
     job = compiled_job("lstm", "int8", U55)
     products = [function for function, _ in steps(job) if function is np.ndarray.dot]
-    assert len(products) == 2 * 8
+    assert len(products) == 8 + 1
 
 
 @settings(max_examples=150)
@@ -53,6 +56,58 @@ def test_a_run_of_pools_at_any_addresses(addresses, rows, pitch, region):
         layout["OFM_STRIDE_Y"] += 2  # Rows of one operation that overlap have no order.
     pools = [{"IFM_BASE0": ifm, "OFM_BASE0": ofm, "OP_POOL": 0} for ifm, ofm in addresses]
     job = Job(U55, assemble(maps(height, 2, 1), layout, {"OFM_REGION": region}, *pools))
+    assert job.run() == plainly(job)
+
+
+def pixel_pools(height, width, down, across, ofm=160):
+    """A 2x2 pool of a map 12 wide, with an operation for each pixel."""
+    layout = {"KERNEL_HEIGHT_M1": 1, "KERNEL_WIDTH_M1": 1, "IFM_HEIGHT0_M1": 9, "IFM_WIDTH0_M1": 9}
+    layout |= {"IFM_STRIDE_Y": 12, "OFM_STRIDE_Y": 3}
+    return maps(1, 1, 1) | layout, [
+        {"IFM_BASE0": 12 * down * y + across * x, "OFM_BASE0": ofm + 3 * y + x, "OP_POOL": 0}
+        for y, x in itertools.product(range(height), range(width))
+    ]
+
+
+def test_the_pixels_of_a_large_stride_become_one_operation_again():
+    registers, pools = pixel_pools(2, 3, 5, 4)
+    job = Job(U55, assemble(registers, *reversed(pools)))
+    (whole,) = stacked(operations(job), lambda *spans: False)
+    assert (whole.window.stride, whole.output.shape) == ((5, 4), (2, 3, 1))
+
+
+@settings(max_examples=200)
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 4), st.integers(0, 7)),
+    st.sampled_from([160, 30, 0]),
+    st.randoms(),
+)
+def test_pixels_in_any_order_with_any_left_out(grid, ofm, random):
+    registers, pools = pixel_pools(*grid, ofm)
+    chosen = random.sample(pools, max(len(pools) - random.choice([0, 0, 1]), 1))
+    job = Job(U55, assemble(registers, *chosen), arena=np.random.default_rng(0).bytes(256))
+    assert job.run() == plainly(job)
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True))
+def test_maps_of_any_layout_that_overwrite_each_other(random):
+    def layout(name, width, depth):
+        bricks, gap = random.random() < 0.4, random.choice([0, 0, 0, 2])
+        row = (16 * -(-depth // 16) if bricks else depth) * width + gap
+        fields = {"PRECISION": bricks << 6, "STRIDE_C": 16 * width, "STRIDE_Y": row}
+        fields["BASE0"] = random.choice([0, 16, 20, 64, 128])
+        return {f"{name}_{field}": value for field, value in fields.items()}
+
+    parts = []
+    for _ in range(8):
+        shape = _, width, depth = random.choice([(1, 1, 20), (2, 2, 16), (2, 2, 20), (2, 2, 5)])
+        layouts = layout("IFM", width, depth) | layout("OFM", width, depth)
+        clamp = {"ACTIVATION_MAX": random.choice([255, 250])}
+        parts += maps(*shape), layouts, clamp, "OP_POOL"
+        if random.random() < 0.3:
+            parts.append(dma(*random.choices([0, 16, 20, 64, 128], k=3)))
+    job = Job(U55, assemble(*parts), arena=np.random.default_rng(0).bytes(512))
     assert job.run() == plainly(job)
 
 

@@ -1,5 +1,6 @@
 """The emulator through the Npu interface, on streams that are assembled by hand."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,11 +56,8 @@ def test_four_tiles():
 def test_a_negative_stride_reverses():
     backwards = {"OFM_BASE0": 130, "OFM_STRIDE_X": -1}
     for accelerator in (U55, U65):
-        assert run(maps(1, 3, 1), backwards, "OP_POOL", accelerator=accelerator)[128:131] == [
-            2,
-            1,
-            0,
-        ]
+        memory = run(maps(1, 3, 1), backwards, "OP_POOL", accelerator=accelerator)
+        assert memory[128:131] == [2, 1, 0]
 
 
 def test_a_table_is_read_from_shared_ram():
@@ -142,6 +140,19 @@ def test_regions_keep_their_bounds():
             call(*arguments)
     with pytest.raises(Unsupported, match=f"{1 << 40} bytes.*{npu.identity().memory}"):
         npu.allocate(1 << 40)
+
+
+def test_constants_stay_as_they_were_loaded():
+    npu, data = Emulator(U55), bytearray(b"abc")
+    region = npu.load(memoryview(data).toreadonly())
+    data[0] = 0
+    assert npu.read(region, 0, 3) == b"abc"
+
+
+def test_the_garbage_collector_runs_again_after_a_refusal():
+    with pytest.raises(NpuFault):
+        Job(U55, b"\x04\0\0\0").run()
+    assert gc.isenabled()
 
 
 def counted(job, *names):

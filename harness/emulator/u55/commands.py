@@ -1,9 +1,6 @@
 """Each command's name, by its code."""
 
-from harness.emulator.stream import LONG, command_table
-
-_ADDRESSING = "{0}_BASE0 {0}_BASE1 {0}_BASE2 {0}_BASE3 {0}_STRIDE_X {0}_STRIDE_Y {0}_STRIDE_C"
-_TILING = "{0}_ZERO_POINT {0}_WIDTH0_M1 {0}_HEIGHT0_M1 {0}_HEIGHT1_M1"
+from harness.emulator.stream import ADDRESSING, LONG, TILING, command_table
 
 COMMANDS = command_table(
     {
@@ -12,7 +9,7 @@ COMMANDS = command_table(
         0x010: "OP_DMA_START OP_DMA_WAIT OP_KERNEL_WAIT OP_PMU_MASK",
         0x100: "IFM_PAD_TOP IFM_PAD_LEFT IFM_PAD_RIGHT IFM_PAD_BOTTOM IFM_DEPTH_M1 IFM_PRECISION",
         0x107: "IFM_UPSCALE",
-        0x109: _TILING.format("IFM") + " IFM_IB_END",
+        0x109: TILING.format("IFM") + " IFM_IB_END",
         0x10F: "IFM_REGION",
         0x111: "OFM_WIDTH_M1 OFM_HEIGHT_M1 OFM_DEPTH_M1 OFM_PRECISION "
         "OFM_BLK_WIDTH_M1 OFM_BLK_HEIGHT_M1 OFM_BLK_DEPTH_M1 OFM_ZERO_POINT",
@@ -23,14 +20,14 @@ COMMANDS = command_table(
         0x12F: "BLOCKDEP DMA0_SRC_REGION DMA0_DST_REGION DMA0_SIZE0 DMA0_SIZE1",
         0x180: "IFM2_BROADCAST IFM2_SCALAR",
         0x185: "IFM2_PRECISION",
-        0x189: _TILING.format("IFM2") + " IFM2_IB_START",
+        0x189: TILING.format("IFM2") + " IFM2_IB_START",
         0x18F: "IFM2_REGION",
-        LONG | 0x00: _ADDRESSING.format("IFM"),
-        LONG | 0x10: _ADDRESSING.format("OFM"),
+        LONG | 0x00: ADDRESSING.format("IFM"),
+        LONG | 0x10: ADDRESSING.format("OFM"),
         LONG | 0x20: "WEIGHT_BASE WEIGHT_LENGTH SCALE_BASE SCALE_LENGTH "
         "OFM_SCALE OPA_SCALE OPB_SCALE",
         LONG | 0x30: "DMA0_SRC DMA0_DST DMA0_LEN DMA0_SKIP0 DMA0_SKIP1",
-        LONG | 0x80: _ADDRESSING.format("IFM2"),
+        LONG | 0x80: ADDRESSING.format("IFM2"),
         LONG | 0x90: "WEIGHT1_BASE WEIGHT1_LENGTH SCALE1_BASE SCALE1_LENGTH",
     }
 )

@@ -31,10 +31,13 @@ from harness.emulator.stream import OPERATORS, Registers, choose, commands
 from harness.emulator.u55 import weights
 from harness.emulator.u55.commands import COMMANDS
 from harness.errors import NpuFault
-from harness.npu.accelerators import Accelerator, Product, bits
+from harness.npu.accelerators import Accelerator, Product
 from harness.npu.interfaces import Span
 
-SIZES = {0: 1, 1: 2, 2: 4}
+TYPES: dict[int, tuple[np.dtype[Any], np.dtype[Any]]] = {
+    code: (np.dtype(f"u{size}"), np.dtype(f"i{size}")) for code, size in enumerate((1, 2, 4))
+}
+"""Unsigned and signed."""
 ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.TO_ZERO, 2: Rounding.NATURAL}
 REDUCTIONS = {0: Reduction.MAX, 1: Reduction.SUM, 2: Reduction.CHANNEL_SUM}
 CLIP_RANGES: dict[int, np.dtype[Any]] = {2: np.dtype("u1"), 3: np.dtype("i1"), 5: np.dtype("i2")}
@@ -73,11 +76,9 @@ class Decoder:
         self.shram_bytes = 1024 * accelerator.shram_kib // accelerator.cores
 
     def convolution(self, depthwise: bool) -> Convolution:
-        window, depth = self.registers.window(), self.registers.result_shape()[2]
-        inputs = 1 if depthwise else self.registers["IFM_DEPTH_M1"] + 1
-        ifm = self._input(
-            "IFM", window.ifm_shape(self.registers.result_shape(), depth if depthwise else inputs)
-        )
+        window, shape = self.registers.window(), self.registers.result_shape()
+        depth, inputs = shape[2], 1 if depthwise else self.registers["IFM_DEPTH_M1"] + 1
+        ifm = self._map("IFM", window.ifm_shape(shape, depth if depthwise else inputs))
         order = weights.Order(
             shape=(depth, *window.taps, inputs),
             dilation=window.dilation,
@@ -89,7 +90,7 @@ class Decoder:
         )
         encoded = Encoded(self._streams("WEIGHT"), weights.weights, (order,))
         channels = Encoded(self._streams("SCALE"), weights.scales, (depth,))
-        output = self._output(Scale(rounding=self._rounding()))._replace(channels=channels)
+        output = self._output(Scale(rounding=self._rounding()), channels)
         return Convolution(ifm, window, encoded, output, depthwise)
 
     def pooling(self, reduction: Reduction) -> Pooling:
@@ -100,11 +101,11 @@ class Decoder:
         elif reduction is Reduction.SUM and any(window.before + window.after):
             # Otherwise the compiler has put the divisor in the scale.
             reduction, scale = Reduction.AVERAGE, Scale()
-        ifm = self._input("IFM", window.ifm_shape(self.registers.result_shape(), depth))
+        ifm = self._map("IFM", window.ifm_shape(self.registers.result_shape(), depth))
         return Pooling(ifm, window, reduction, self._output(scale))
 
     def elementwise(self, operator: Operator) -> Elementwise:
-        ifm, scale = self._input("IFM", self.registers.result_shape()), self._ofm_scale()
+        ifm, scale = self._map("IFM", self.registers.result_shape()), self._ofm_scale()
         if ifm.dtype.itemsize == 4:
             scale = scale._replace(multiplier=1)
         if operator is Operator.LEAKY_RELU:
@@ -143,14 +144,14 @@ class Decoder:
         return side._replace(stride_x=row, stride_y=plane)
 
     def _field(self, register: str, low: int, count: int = 1) -> int:
-        return bits(self.registers[register], low, count)
+        return self.registers[register] >> low & (1 << count) - 1
 
     def _dtype(self, name: str) -> np.dtype[Any]:
         register = f"{name}_PRECISION"
-        size = choose(SIZES, self._field(register, 1 if name == "OFM" else 2, 2), register)
-        return np.dtype(f"{'i' if self._field(register, 0) else 'u'}{size}")
+        types = choose(TYPES, self._field(register, 1 if name == "OFM" else 2, 2), register)
+        return types[self._field(register, 0)]
 
-    def _input(self, name: str, shape: Shape) -> FeatureMap:
+    def _map(self, name: str, shape: Shape) -> FeatureMap:
         bricks = bool(self._field(f"{name}_PRECISION", 6))
         return self.registers.feature_map(name, shape, self._dtype(name), bricks)
 
@@ -158,11 +159,7 @@ class Decoder:
         if self._field("IFM2_BROADCAST", 7):
             value, dtype = self.registers.value, self._dtype("IFM2")
             return value("IFM2_SCALAR", dtype) - value("IFM2_ZERO_POINT", dtype)
-        height, width, depth = (
-            1 if self._field("IFM2_BROADCAST", axis) else size
-            for axis, size in enumerate(self.registers.result_shape())
-        )
-        return self._input("IFM2", (height, width, depth))
+        return self._map("IFM2", self.registers.broadcast_shape("IFM2_BROADCAST"))
 
     def _streams(self, name: str) -> tuple[Span, ...]:
         cores = self.accelerator.cores if self.registers["PARALLEL_MODE"] else 1
@@ -190,20 +187,19 @@ class Decoder:
         shifted = Scale(1 << headroom - 1)
         return [rescaled, shifted] if mode == 1 else [shifted, rescaled]
 
-    def _output(self, scale: Scale) -> Output:
-        ofm = self._input("OFM", self.registers.result_shape())
+    def _output(self, scale: Scale, channels: Encoded | None = None) -> Output:
+        ofm = self._map("OFM", self.registers.result_shape())
         function, forced = self._field("ACTIVATION", 0, 5), self._field("ACTIVATION", 12, 3)
         dtype = choose({0: ofm.dtype, **CLIP_RANGES}, forced, "the activation's clip range")
-        low, high = (self.registers.value(f"ACTIVATION_{end}", dtype) for end in ("MIN", "MAX"))
         if function in BUILT_IN:
             if ofm.dtype != np.int16:
                 raise NpuFault("the emulator knows the built-in tanh and sigmoid only for int16")
-            return Output(ofm, scale, lookup=BUILT_IN[function])
+            return Output(ofm, scale, channels, lookup=BUILT_IN[function])
         lookup = self._lookup(function, dtype, ofm.dtype) if function else None
         if dtype.itemsize == 4:
             # The 16-bit registers don't apply. Older releases of Vela leave a zero point in one.
-            return Output(ofm._replace(zero_point=0), scale, lookup=lookup)
-        return Output(ofm, scale, clamp=(low, high), lookup=lookup)
+            return Output(ofm._replace(zero_point=0), scale, channels, lookup=lookup)
+        return Output(ofm, scale, channels, self.registers.clamp(dtype), lookup)
 
     def _lookup(self, function: int, index: np.dtype[Any], entry: np.dtype[Any]) -> Lookup:
         slot = choose(LUT_SLOTS, function, "the activation function")

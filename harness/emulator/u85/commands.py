@@ -1,12 +1,6 @@
 """The U85's command codes. Many of them mean something else on the U55 and U65."""
 
-from harness.emulator.stream import LONG, command_table
-
-
-def _addresses(name: str) -> str:
-    fields = ("BASE0", "BASE1", "BASE2", "BASE3", "STRIDE_X", "STRIDE_Y", "STRIDE_C")
-    return " ".join(f"{name}_{field}" for field in fields)
-
+from harness.emulator.stream import ADDRESSING, LONG, TILING, command_table
 
 COMMANDS = command_table(
     {
@@ -14,8 +8,8 @@ COMMANDS = command_table(
         0x005: "OP_POOL OP_ELEMENTWISE OP_RESIZE",
         0x010: "OP_DMA_START OP_DMA_WAIT OP_KERNEL_WAIT OP_PMU_MASK",
         0x100: "IFM_PAD_TOP IFM_PAD_LEFT IFM_PAD_RIGHT IFM_PAD_BOTTOM IFM_DEPTH_M1 IFM_PRECISION",
-        0x107: "IFM_UPSCALE IFM_BROADCAST IFM_ZERO_POINT",
-        0x10A: "IFM_WIDTH0_M1 IFM_HEIGHT0_M1 IFM_HEIGHT1_M1",
+        0x107: "IFM_UPSCALE IFM_BROADCAST",
+        0x109: TILING.format("IFM"),
         0x10F: "IFM_REGION",
         0x111: "OFM_WIDTH_M1 OFM_HEIGHT_M1 OFM_DEPTH_M1 OFM_PRECISION",
         0x115: "OFM_BLK_WIDTH_M1 OFM_BLK_HEIGHT_M1 OFM_BLK_DEPTH_M1 OFM_ZERO_POINT",
@@ -27,16 +21,16 @@ COMMANDS = command_table(
         0x130: "DMA0_SRC_REGION DMA0_DST_REGION DMA0_SIZE0 DMA0_SIZE1 DMA0_IDX_REGION",
         0x180: "IFM2_BROADCAST",
         0x185: "IFM2_PRECISION",
-        0x189: "IFM2_ZERO_POINT IFM2_WIDTH0_M1 IFM2_HEIGHT0_M1 IFM2_HEIGHT1_M1",
+        0x189: TILING.format("IFM2"),
         0x18F: "IFM2_REGION",
-        LONG | 0x000: _addresses("IFM"),
-        LONG | 0x010: _addresses("OFM"),
+        LONG | 0x000: ADDRESSING.format("IFM"),
+        LONG | 0x010: ADDRESSING.format("OFM"),
         LONG | 0x020: "WEIGHT_BASE WEIGHT_LENGTH SCALE_BASE SCALE_LENGTH",
         LONG | 0x024: "OFM_SCALE IFM_SCALE IFM2_SCALE SCALAR",
         LONG | 0x030: "DMA0_SRC DMA0_DST DMA0_LEN",
         LONG | 0x033: "DMA0_SRC_STRIDE0 DMA0_SRC_STRIDE1 DMA0_DST_STRIDE0 DMA0_DST_STRIDE1",
         LONG | 0x037: "DMA0_IDX DMA0_IDX_MAX DMA0_IDX_SKIP1",
-        LONG | 0x080: _addresses("IFM2"),
+        LONG | 0x080: ADDRESSING.format("IFM2"),
         LONG | 0x090: "WEIGHT1_BASE WEIGHT1_LENGTH WEIGHT2_BASE WEIGHT2_LENGTH",
         LONG | 0x094: "WEIGHT3_BASE WEIGHT3_LENGTH RESIZE_X RESIZE_Y",
         LONG | 0x100: "OP_BRANCH",

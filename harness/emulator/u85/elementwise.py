@@ -58,7 +58,5 @@ def _operand(registers: Registers, name: str) -> Operand:
     if mode & SCALAR:
         zero_point = registers.value(f"{name}_ZERO_POINT", dtype)
         return Operand(signed(registers["SCALAR"], 32) - zero_point, factor)
-    height, width, depth = (
-        1 if bits(mode, axis, 1) else size for axis, size in enumerate(registers.result_shape())
-    )
-    return Operand(feature_map(registers, name, (height, width, depth)), factor)
+    shape = registers.broadcast_shape(f"{name}_BROADCAST")
+    return Operand(feature_map(registers, name, shape), factor)

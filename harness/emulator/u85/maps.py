@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.emulator.operations import INTERNAL, FeatureMap, Shape, Tile
 from harness.emulator.stream import Registers, choose
+from harness.emulator.values import limits
 from harness.errors import NpuFault
 from harness.npu.accelerators import bits
 
@@ -49,16 +50,16 @@ def feature_map(registers: Registers, name: str, shape: Shape) -> FeatureMap:
 
 def reach(fm: FeatureMap) -> int:
     """How far from zero an element can be, once the zero point is taken off."""
-    limits = np.iinfo(fm.dtype)
-    return min(max(limits.max - fm.zero_point, fm.zero_point - limits.min), 2**63 - 1)
+    low, high = limits(fm.dtype)
+    return min(max(high - fm.zero_point, fm.zero_point - low), 2**63 - 1)
 
 
-def _three_by_one(registers: Registers, name: str, shape: Shape) -> list[Tile]:
+def _three_by_one(registers: Registers, name: str, shape: Shape) -> tuple[Tile, ...]:
     """Three bands. Both heights count from the top of the map."""
     height, width, _ = shape
     second, third = (registers[f"{name}_HEIGHT{band}_M1"] + 1 for band in range(2))
     edges = 0, min(second, third), third, height
-    return [
+    return tuple(
         Tile(top, 0, edges[band + 1] - top, width, registers.address(f"{name}_BASE{band}"))
         for band, top in enumerate(edges[:3])
-    ]
+    )

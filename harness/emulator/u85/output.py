@@ -34,20 +34,10 @@ class Table(NamedTuple):
     arguments: tuple[object, ...] = ()
 
 
-def _between_entries(data: bytes, step_bits: int) -> Array:
-    """Every point on the lines that (base, slope) pairs give, with `step_bits` of fraction."""
-    bases, slopes = np.frombuffer(data, "<i2").reshape(-1, 2, 1).astype(np.int32).transpose(1, 0, 2)
-    return np.ravel((bases << step_bits) + slopes * np.arange(1 << step_bits, dtype=np.int32))
-
-
-def unrounded(data: bytes) -> Array:
-    return _between_entries(data, 7)
-
-
 def curve(name: str, low: int, high: int, data: bytes) -> Array:
     """The table holds half of tanh. Both functions round halves away from their middle."""
     step_bits = CURVE_STEPS[name]
-    points = _between_entries(data, step_bits)[1:]
+    points = tables.unrounded(data, step_bits)[1:]
     shift, middle = (step_bits + 1, 1 << 14) if name == "sigmoid" else (step_bits, 0)
     rounded = points + (1 << shift - 1) - (points < 0) >> shift
     return np.asarray(np.clip(rounded + middle, low, high), np.int16)
@@ -59,7 +49,7 @@ TABLES = {
     5: Table(512, -128, tables.plain, ("<i2",)),
     7: Table(1024, -128, tables.plain, ("<i4",)),
     8: Table(2048, -32768, tables.interpolated),
-    9: Table(2048, -32768, unrounded),
+    9: Table(2048, -32768, tables.unrounded),
     10: Table(2048, 1 - (256 << CURVE_STEPS["tanh"]), curve, ("tanh",)),
     11: Table(2048, 1 - (256 << CURVE_STEPS["sigmoid"]), curve, ("sigmoid",)),
 }
@@ -93,8 +83,7 @@ def output(registers: Registers) -> Output:
 
 def _activation(registers: Registers) -> tuple[tuple[int, int] | None, Lookup | None]:
     activation, dtype = registers["ACTIVATION"], element_type(registers, "OFM")
-    limits = registers.value("ACTIVATION_MIN", dtype), registers.value("ACTIVATION_MAX", dtype)
-    clamp = None if bits(activation, 12, 1) else limits
+    clamp = None if bits(activation, 12, 1) else registers.clamp(dtype)
     if not (code := bits(activation, 0, 5)):
         return clamp, None
     size, first, expand, arguments = choose(TABLES, code, "the activation function")

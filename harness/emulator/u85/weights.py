@@ -4,9 +4,9 @@ import numpy as np
 
 from harness.emulator.codec import decode_weights
 from harness.emulator.operations import Array, Encoded, Window
-from harness.emulator.stream import Registers, choose
+from harness.emulator.stream import Registers, choose, signed
 from harness.emulator.u85.maps import element_type
-from harness.emulator.u85.order import DEAL, Order, Traversal
+from harness.emulator.u85.order import DEAL, Order, Traversal, ceil_div
 from harness.errors import NpuFault
 from harness.npu.accelerators import bits
 
@@ -59,12 +59,13 @@ def unpack_fast(data: bytes, count: int) -> Array:
     """After a header come bytes with an offset, or 2-bit or 4-bit indices into its palette."""
     header = int.from_bytes(data[:FAST_HEADER], "little")
     width = 8 if header & 1 else 2 if header & 2 else 4
-    size = FAST_HEADER + -(-count * width // 8)
+    size = FAST_HEADER + ceil_div(count * width, 8)
     if len(data) < size:
         raise NpuFault(f"a fast weight stream has {len(data)} bytes, but needs {size}")
     body = np.frombuffer(data[FAST_HEADER:size], np.uint8)
     if width == 8:
-        return body.view(np.int8).astype(np.int16) - np.uint8(bits(header, 104, 8)).view(np.int8)
+        weights: Array = body.view(np.int8).astype(np.int16) - signed(header >> 104, 8)
+        return weights
     entries = [bits(header, 112 + 9 * index, 9) for index in range(16)]
     palette = np.array([-(entry >> 1) if entry & 1 else entry >> 1 for entry in entries], np.int16)
     by_byte = palette[np.arange(256)[:, None] >> np.arange(0, 8, width) & (1 << width) - 1]
@@ -83,4 +84,4 @@ def unpack_scales(bias_bytes: int, data: bytes) -> Array:
     records = np.frombuffer(data, [("packed", "<i8"), ("shift", "u1"), ("unused", "u1")])
     packed, spare = records["packed"], 64 - 8 * bias_bytes
     multipliers = packed >> 8 * bias_bytes & (1 << spare - 1) - 1
-    return np.stack([packed << spare >> spare, multipliers, records["shift"] & 63])
+    return np.array([packed << spare >> spare, multipliers, records["shift"] & 63])

@@ -1,0 +1,178 @@
+"""Joins runs of operations that differ only in their addresses.
+
+With a stride above 3, Vela may make each pixel an operation, and an ARG_MAX each few rows.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from harness.emulator.addressing import extent, footprint
+from harness.emulator.operations import (
+    Convolution,
+    FeatureMap,
+    Operation,
+    Pooling,
+    Shape,
+    Tile,
+    Upscale,
+)
+from harness.npu.interfaces import Span
+
+Overlap = Callable[[Span, Span], bool]
+Windowed = Convolution | Pooling
+Bases = list[tuple[int, int]]
+"""The addresses of each operation's OFM and IFM."""
+
+STACK_ELEMENTS = 1 << 18
+
+
+def stacked(operations: Iterable[Operation], overlap: Overlap) -> Iterator[Operation]:
+    run: Run | None = None
+    for operation in operations:
+        if run and run.takes(operation, overlap):
+            continue
+        if run:
+            yield from run.joined()
+            run = None
+        if isinstance(operation, Windowed) and _stackable(operation):
+            run = Run(operation)
+        else:
+            yield operation
+    if run:
+        yield from run.joined()
+
+
+class Run:
+    def __init__(self, first: Windowed) -> None:
+        self._first = first
+        self._bases: Bases = [(_base(first.output.ofm), _base(first.ifm))]
+        self._written = extent(first.output.ofm)
+
+    def takes(self, operation: Operation, overlap: Overlap) -> bool:
+        """Adds the operation, if it is like the first and reads nothing that the run writes."""
+        first = self._first
+        if not isinstance(operation, Windowed) or not _alike(first, operation):
+            return False
+        ifm, ofm = operation.ifm, operation.output.ofm
+        read = _moved(extent(first.ifm), _base(ifm) - _base(first.ifm))
+        if any(overlap(self._written, span) for span in (read, *_constants(first))):
+            return False
+        written = _moved(extent(first.output.ofm), _base(ofm) - _base(first.output.ofm))
+        self._written = _hull(self._written, written)
+        self._bases.append((_base(ofm), _base(ifm)))
+        return True
+
+    def joined(self) -> Iterator[Windowed]:
+        first, bases = self._first, self._bases
+        if len(bases) == 1:
+            yield first
+        elif whole := _grid(first, sorted(bases)):
+            yield whole
+        else:
+            elements = max(math.prod(first.ifm.shape), math.prod(first.output.shape))
+            most = max(STACK_ELEMENTS // elements, 1)
+            for start in range(0, len(bases), most):
+                yield _stack(first, bases[start : start + most])
+
+
+def _grid(pixel: Windowed, bases: Bases) -> Windowed | None:
+    """The operation that Vela cut up, if these are its pixels in order."""
+    ifm, ofm = pixel.ifm, pixel.output.ofm
+    if ofm.shape[:2] != (1, 1) or pixel.window.pads or min(ifm.stride_y, ifm.stride_x) <= 0:
+        return None
+    ofm_base, ifm_base = bases[0]
+    width = 1
+    while width < len(bases) and bases[width][0] == ofm_base + width * ofm.stride_x:
+        width += 1
+        if width * ofm.stride_x == ofm.stride_y:
+            break
+    height = len(bases) // width
+    down = (bases[width][1] - ifm_base) // ifm.stride_y if height > 1 else 1
+    across = (bases[1][1] - ifm_base) // ifm.stride_x if width > 1 else 1
+    expected = [
+        (
+            ofm_base + y * ofm.stride_y + x * ofm.stride_x,
+            ifm_base + y * down * ifm.stride_y + x * across * ifm.stride_x,
+        )
+        for y in range(height)
+        for x in range(width)
+    ]
+    if bases != expected or min(down, across) < 1:
+        return None
+    window, shape = pixel.window._replace(stride=(down, across)), (height, width, ofm.shape[2])
+    ifm = _resized(ifm, ifm_base, window.ifm_shape(shape, ifm.shape[2]))
+    ofm = _resized(ofm, ofm_base, shape)
+    if not (footprint(ifm).distinct and footprint(ofm).distinct):
+        return None
+    return pixel._replace(ifm=ifm, window=window, output=pixel.output._replace(ofm=ofm))
+
+
+def _stack(first: Windowed, bases: Bases) -> Windowed:
+    """One below the other, wherever they lie."""
+    stride = first.ifm.shape[0] // first.output.shape[0], first.window.stride[1]
+    return first._replace(
+        ifm=_rows(first.ifm, [ifm for _, ifm in bases]),
+        window=first.window._replace(stride=stride),
+        output=first.output._replace(ofm=_rows(first.output.ofm, [ofm for ofm, _ in bases])),
+    )
+
+
+def _alike(first: Windowed, other: Windowed) -> bool:
+    if other.ifm.shape != first.ifm.shape or len(other.ifm.tiles + other.output.ofm.tiles) != 2:
+        return False
+    ofm = other.output.ofm._replace(tiles=first.output.ofm.tiles)
+    ifm = other.ifm._replace(tiles=first.ifm.tiles)
+    return first == other._replace(ifm=ifm, output=other.output._replace(ofm=ofm))
+
+
+def _stackable(operation: Windowed) -> bool:
+    """Whether each row of the result has rows of the IFM to itself."""
+    ifm, window, output = operation.ifm, operation.window, operation.output
+    return (
+        (output.shape[0] == 1 or window.taps[0] == window.stride[0] == 1)
+        and window.before[0] == window.after[0] == 0
+        and window.upscale is Upscale.NONE
+        and len(ifm.tiles) == len(output.ofm.tiles) == 1
+        and not output.rearranges
+    )
+
+
+def _constants(operation: Windowed) -> Iterator[Span]:
+    output = operation.output
+    if isinstance(operation, Convolution):
+        yield from operation.weights.spans
+    if output.channels:
+        yield from output.channels.spans
+    if output.lookup:
+        yield from output.lookup.table.spans
+
+
+def _base(fm: FeatureMap) -> int:
+    return fm.tiles[0].base
+
+
+def _moved(span: Span, distance: int) -> Span:
+    return Span(span.region, span.offset + distance, span.size)
+
+
+def _resized(fm: FeatureMap, base: int, shape: Shape) -> FeatureMap:
+    return fm._replace(shape=shape, tiles=(Tile(0, 0, shape[0], shape[1], base),))
+
+
+def _hull(first: Span, second: Span) -> Span:
+    start = min(first.offset, second.offset)
+    end = max(first.offset + first.size, second.offset + second.size)
+    return Span(first.region, start, end - start)
+
+
+def _rows(fm: FeatureMap, bases: list[int]) -> FeatureMap:
+    """Maps like this one at each of the addresses, one below the other."""
+    height, width, depth = fm.shape
+    tiles: list[Tile] = []
+    for index, base in enumerate(bases):
+        follows = tiles and base == tiles[-1].base + tiles[-1].height * fm.stride_y
+        if follows and extent(fm).size <= height * fm.stride_y:  # Overlaps must keep their order.
+            tiles[-1] = tiles[-1]._replace(height=tiles[-1].height + height)
+        else:
+            tiles.append(Tile(index * height, 0, height, width, base))
+    return fm._replace(shape=(height * len(bases), width, depth), tiles=tuple(tiles))
