@@ -30,7 +30,7 @@ def pytest_addoption() -> None:
     gc.set_threshold(YOUNG_OBJECTS)
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_unconfigure() -> None:
     """One search, in place of the several that pytest and Python end with."""
     gc.collect()
