@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import cast
 
-from harness.agent.kernel import open_npu
+from harness.agent.kernel.detect import open_npu
 from harness.npu.interfaces import Device, Status
 
 device = cast(Device, open_npu("/"))

@@ -75,7 +75,7 @@ def log(board: str | None, options: Options, count: int) -> None:
 
 @command.command()
 @click.argument("names", metavar="[BOARD]...", nargs=-1)
-@shared_options("farm", "wait", **CHOICE)
+@shared_options("farm", **VISIT, **CHOICE)
 def check(names: tuple[str, ...], options: Options) -> int:
     """Check boards' health, and recover them if need be.
 

@@ -18,7 +18,6 @@ SINGLE_LABELS = {"parentSuite", "suite", "subSuite", "host", "thread"}
 ID_LABELS = {"ALLURE_ID": "as_id", "AS_ID": "as_id"}
 """Allure shows all checks with one such id as tries of one test, so a pass could hide a failure.
 Under the name that `allure.id` gives it, an id is only a label."""
-CAVEATS = {"emulator": "no driver tested", "virtual": "no silicon", "simulator": "no silicon"}
 CATEGORIES = [
     {
         "name": f"{category[0].upper()}{category[1:]}s",
@@ -77,8 +76,8 @@ def write_run(results: Path, run: Run) -> None:
     (results / "categories.json").write_bytes(msgspec.json.encode(CATEGORIES))
     places = Counter(check.place for check in run.checks)
     facts = {
-        place: f"{summary.counted(places[place], 'check')}, {caveat}"
-        for place, caveat in CAVEATS.items()
+        place: f"{summary.counted(places[place], 'check')} {caveat}"
+        for place, caveat in summary.STAND_INS.items()
         if places[place]
     }
     facts |= run.environment | {
