@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from harness.analysis import placement
+from harness.analysis import placement, vela_reports
 from harness.analysis.placement import Estimates, Placed
 from harness.config.farm import Kind
 from harness.config.models import Budget
@@ -71,7 +71,7 @@ def analyze(model: Model, kind: Kind) -> Analysis:
     except ModelError as refusal:
         folder, error = None, str(refusal)
     if folder:
-        row = placement.summary(folder)
+        row = vela_reports.summary(folder)
         operators, estimates = placement.placed(model, folder), placement.estimates(row)
         compilation = Compilation(
             vela_version(kind.vela), row["system_config"], row["memory_mode"], [*kind.vela.flags]

@@ -18,6 +18,7 @@ import msgspec
 
 from harness.analysis import placement
 from harness.analysis.advisor import Analysis
+from harness.analysis.vela_reports import Row
 from harness.config.farm import Kind
 from harness.errors import Unsupported
 from harness.model import Model, run_vela
@@ -81,7 +82,7 @@ def _operators(compat: Any, analysis: Analysis) -> Any:
     return compat.Operators([operator(placed) for placed in analysis.operators])
 
 
-def _performance(performance: Any, layers: list[tuple[str, placement.Row]]) -> Any:
+def _performance(performance: Any, layers: list[tuple[str, Row]]) -> Any:
     entities = [{"id": place, "name": row["Original Operator"]} for place, row in layers]
     breakdowns = [
         {

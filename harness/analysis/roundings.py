@@ -14,6 +14,7 @@ import numpy as np
 from harness.model import Model
 from harness.model.arrays import Array
 from harness.model.editing import pack, unpack
+from harness.model.graph import COMPARISONS
 from harness.model.kernels import LITERT
 from harness.model.reference import Kernels
 
@@ -21,14 +22,6 @@ SINGLE_PRECISION = 2.0**-22
 """The most that a product and a quotient of float32 scales can be off, with room for the nudge."""
 NEAR_TIE = 2 * 0.75 / 256
 """A comparison's operands are rounded twice, to 256ths, which moves each by up to 3/4 of one."""
-COMPARISONS: dict[str, Callable[[Array, Array], Array]] = {
-    "EQUAL": np.equal,
-    "NOT_EQUAL": np.not_equal,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
-}
 
 
 class Layer(NamedTuple):

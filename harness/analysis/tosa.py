@@ -12,7 +12,7 @@ import os
 import re
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from msgspec import Struct
@@ -32,8 +32,10 @@ TIME_LIMIT = 600
 
 ERROR = re.compile(r"(?:error|RuntimeError): (.+)")
 LARGE = re.compile(r'(?<=dense<)[^>]{200,}|(?<== )"(?:\\.|[^"\\]){400,}"')
+"""A constant's values, or a long string."""
 OPERATION = re.compile(r'^ +(?:%[^=]+ = )?"?(\w+\.[\w.]+)', re.MULTILINE)
 LOCATION = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
+CUSTOM_NAME = re.compile(r'(?:operator_name|custom_code) = "([^"]*)"')
 CONSTANTS = re.compile(r"tfl\.(no_value|pseudo_\w+|yield)|(arith|func)\.\w+")
 """What stays outside the dialect without being an operator of the model."""
 
@@ -123,24 +125,25 @@ def _is_left_over(operation: str) -> bool:
 def _failed_operators(model: Model, text: str) -> set[int]:
     """A left-over operation is located at its operator's outputs, where those have names."""
     locations = dict(LOCATION.findall(text))
+    by_type, by_output = defaultdict(set), defaultdict(set)
+    for number, operator in enumerate(model.operators):
+        by_type[_plain(operator.name)].add(number)
+        for output in operator.outputs:
+            by_output[model.tensors[output].name].add(number)
     failed = set()
     for line in text.splitlines():
         if not ((found := OPERATION.match(line)) and _is_left_over(found[1])):
             continue
-        custom = re.search(r'(?:operator_name|custom_code) = "([^"]*)"', line)
-        type = _plain(custom[1] if custom else found[1].partition(".")[2])
+        custom = CUSTOM_NAME.search(line)
+        alike = by_type[_plain(custom[1] if custom else found[1].partition(".")[2])]
         names = _names(line.rpartition(" loc(")[2], locations)
-        alike = {i for i, op in enumerate(model.operators) if _plain(op.name) == type}
-        named = {
-            i
-            for i, op in enumerate(model.operators)
-            if any(model.tensors[output].name in names for output in op.outputs)
-        }
+        named = {number for name in names for number in by_output[name]}
         failed |= (alike & named) or named or alike
     return failed
 
 
 def _names(location: str, locations: dict[str, str]) -> set[str]:
+    """The tensors that a location names, itself or through others. MLIR escapes bytes as \\XX."""
     if quoted := re.match(r'"([^"]+)"\(', location):
         raw = re.sub(rb"\\([0-9A-F]{2})", lambda m: bytes([int(m[1], 16)]), quoted[1].encode())
         return {raw.decode(errors="replace")}

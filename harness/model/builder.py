@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from harness.model.arrays import Array
 from harness.model.draft import Format as Format
 from harness.model.draft import Value as Value
 from harness.model.draft import options as options
+from harness.model.graph import COMPARISONS
 from harness.model.layers import ACTIVATION_RANGES, fused
 from harness.model.recurrent import Recurrent
 
@@ -53,16 +55,7 @@ ARITHMETIC: dict[str, Function] = {
     "MUL": np.multiply,
     "SUB": np.subtract,
 }
-COMPARISONS: dict[str, Function] = {
-    "EQUAL": np.equal,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
-    "LOGICAL_AND": np.logical_and,
-    "LOGICAL_OR": np.logical_or,
-    "NOT_EQUAL": np.not_equal,
-}
+TO_BOOL = COMPARISONS | {"LOGICAL_AND": np.logical_and, "LOGICAL_OR": np.logical_or}
 EXTREMES: dict[str, Function] = {"MAXIMUM": np.maximum, "MINIMUM": np.minimum}
 OTHER_BINARY: dict[str, Function] = {
     "PRELU": lambda x, alpha: np.where(x > 0, x, alpha * x),
@@ -94,14 +87,15 @@ class Builder(Recurrent):
 
     def unary(self, name: str, x: Value) -> Value:
         format = FIXED_FORMATS.get(name, {}).get(x.format.dtype)
-        settings = options("LeakyRelu", alpha=LEAK) if name == "LEAKY_RELU" else None
-        settings = options("Gelu") if name == "GELU" else settings
+        settings = {"LEAKY_RELU": options("LeakyRelu", alpha=LEAK), "GELU": options("Gelu")}.get(
+            name
+        )
         return self.apply(name, [x], UNARY[name], settings, x.format if name == "NEG" else format)
 
     def binary(self, name: str, x: Value, y: Value, activation: str = "NONE") -> Value:
         """Either side may broadcast. Only ADD, SUB, MUL and DIV take an activation."""
-        if name in COMPARISONS:
-            return self.apply(name, [x, y], COMPARISONS[name], format=BOOL)
+        if name in TO_BOOL:
+            return self.apply(name, [x, y], TO_BOOL[name], format=BOOL)
         if name in EXTREMES:
             return self.apply(name, [x, self.like(y, x)], EXTREMES[name], format=x.format)
         if name in OTHER_BINARY:
@@ -131,7 +125,7 @@ class Builder(Recurrent):
         )
 
     def arg_max(self, x: Value, axis: int = -1) -> Value:
-        settings = options("ArgMax", outputType=2)
+        settings = options("ArgMax", outputType=schema.TensorType.INT32)
         inputs = [x, self.constant(axis % len(x.shape))]
         return self.apply("ARG_MAX", inputs, np.argmax, settings, Format("int32"))
 
@@ -204,10 +198,8 @@ class Builder(Recurrent):
         return self.move(name, x, lambda v: v[:, rows][:, :, columns], size, settings=settings)
 
     def concatenate(self, parts: Sequence[Value], axis: int = -1) -> Value:
-        inputs, settings = (
-            [self.like(x, parts[0]) for x in parts],
-            options("Concatenation", axis=axis),
-        )
+        inputs = [self.like(x, parts[0]) for x in parts]
+        settings = options("Concatenation", axis=axis)
         return self.apply(
             "CONCATENATION", inputs, lambda *xs: np.concatenate(xs, axis), settings, parts[0].format
         )

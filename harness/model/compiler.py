@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.config.cache import cached, find
 from harness.config.farm import Vela
-from harness.errors import ConfigError, ModelError, Unsupported
+from harness.errors import ConfigError, Hang, ModelError, Unsupported
 from harness.model.file import Model
 from harness.npu.accelerators import Accelerator, Product
 
@@ -83,7 +83,11 @@ def run_vela(
         if ini:
             (folder / "vendor.ini").write_text(ini, "utf-8")
         command = ["source.tflite", *arguments, *(REPORT_FLAGS if reports else ())]
-        if reason := _refusals.get(key) or run(vela.executable, command, folder, timeout):
+        try:
+            reason = _refusals.get(key) or run(vela.executable, command, folder, timeout)
+        except Hang as error:
+            raise Hang(f"{model}: {error}") from None
+        if reason:
             _refusals[key] = reason
             raise ModelError(f"{model}: Vela can't compile it for {accelerator}: {reason}")
         (folder / "source.tflite").unlink()

@@ -7,6 +7,7 @@ from typing import Any
 
 REREADS = 16
 """Tables may share vectors, so a small file could otherwise stand for endless work."""
+SIZES = {kind: struct.calcsize(f"<{kind}") for kind in "bBHiIqQfs"}
 
 
 class Damaged(ValueError):
@@ -27,7 +28,7 @@ class Source:
         return self.view[at : at + size]
 
     def unpack(self, kind: str, at: int, count: int = 1) -> tuple[Any, ...]:
-        size = struct.calcsize(kind) * count
+        size = SIZES[kind] * count
         data = self.span(at, size)
         self._budget -= size
         if self._budget < 0:

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from operator import eq, ge, gt, le, lt, ne
+from typing import Any, NamedTuple
 
 NPU_OPERATOR = "ethos-u"
 FIRST_OPERAND = 4
 """Its inputs are its payload, the tensors of regions 0 to 2, and then the real ones."""
 
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "EQUAL": eq,
+    "GREATER": gt,
+    "GREATER_EQUAL": ge,
+    "LESS": lt,
+    "LESS_EQUAL": le,
+    "NOT_EQUAL": ne,
+}
 TYPES = {
     "float32": 4,
     "float16": 2,

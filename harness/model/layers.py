@@ -77,9 +77,8 @@ class Layers(Draft):
             reached = sums[:, :, i::down, j::across][:, :, :height, :width]
             reached += x.probes @ weights[:, i, j].T
         if padding == "SAME":
-            sums = sums[:, :, spare[0] // 2 :, spare[1] // 2 :][
-                :, :, : height * down, : width * across
-            ]
+            top, left = spare[0] // 2, spare[1] // 2
+            sums = sums[:, :, top : top + height * down, left : left + width * across]
         settings = _window_options("TransposeConv", stride, padding, "NONE")
         output = self._weighted("TRANSPOSE_CONV", x, weights, 0, sums, settings)
         node = self.graph.operators[-1]
@@ -128,13 +127,10 @@ class Layers(Draft):
         gain = 1 / max((columns - columns.mean(0)).std(), 0.01)
         weights, sums = weights * gain, sums * gain
         bias = self.random.normal(0, 0.2, sums.shape[-1]) - columns.mean(0) * gain
-        activation = list(ACTIVATION_RANGES)[FUSED_CODES.index(settings.fusedActivationFunction)]
-        output = self.result(
-            name, np.clip(sums + bias, *ACTIVATION_RANGES[activation]), x.format.dtype
-        )
-        self.operator(
-            name, [x, *self._parameters(x.format, weights, axis, bias)], [output], settings
-        )
+        low, high = RANGES_BY_CODE[settings.fusedActivationFunction]
+        output = self.result(name, np.clip(sums + bias, low, high), x.format.dtype)
+        parameters = self._parameters(x.format, weights, axis, bias)
+        self.operator(name, [x, *parameters], [output], settings)
         return output
 
     def _parameters(
@@ -173,7 +169,7 @@ def fused(activation: str) -> int:
     return int(getattr(schema.ActivationFunctionType, activation))
 
 
-FUSED_CODES = [fused(name) for name in ACTIVATION_RANGES]
+RANGES_BY_CODE = {fused(name): limits for name, limits in ACTIVATION_RANGES.items()}
 
 
 def windows(

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from harness.model.file import Model
-from harness.model.graph import Tensor
+from harness.model.graph import COMPARISONS, Tensor
 from harness.model.kernels import LITERT, MICRO
 
 Condition = Callable[[Sequence[Tensor]], bool]
 """Of an operator's inputs and then its outputs."""
-
-COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 
 
 def _rescales(tensors: Sequence[Tensor]) -> bool:

@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import io
 import os
 import pickle
 import signal
@@ -29,8 +30,8 @@ class Channel:
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, True)  # Whatever socket.setdefaulttimeout says.
-        self._reader = open(descriptor, "rb", BUFFER)  # noqa: SIM115
-        self._writer = open(descriptor, "wb", BUFFER, closefd=False)  # noqa: SIM115
+        self._reader = io.BufferedReader(io.FileIO(descriptor), BUFFER)
+        self._writer = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False), BUFFER)
 
     def send(self, message: object) -> None:
         pickle.dump(message, self._writer, pickle.HIGHEST_PROTOCOL)

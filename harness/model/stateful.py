@@ -21,6 +21,7 @@ PLAIN_LSTM_INPUTS = 15
 """With no peepholes, projection or normalization: the kind that Vela puts on the NPU."""
 GATE_INPUT, GATE_OUTPUT = 2.0**-12, 2.0**-15
 """The scales on each side of a gate's sigmoid or tanh."""
+GATE_FUNCTIONS = ("LOGISTIC", "LOGISTIC", "TANH", "LOGISTIC")
 INT16 = np.iinfo("int16")
 
 
@@ -51,9 +52,7 @@ class Lstm(Kernel):
         hidden, cell = self.state
         admit, forget, candidate, emit = (
             _activate(name, GATE_INPUT, self._gate(x, hidden, *parameters))
-            for name, parameters in zip(
-                ("LOGISTIC", "LOGISTIC", "TANH", "LOGISTIC"), self.gates, strict=True
-            )
+            for name, parameters in zip(GATE_FUNCTIONS, self.gates, strict=True)
         )
         kept = _saturate(_round_twice(forget * cell, GATE_OUTPUT))
         added = _saturate(_round_twice(admit * candidate, GATE_OUTPUT**2 / self.cell.scale))

@@ -50,7 +50,7 @@ class Control:
             case "READ_VARIABLE", [handle], [output]:
                 return partial(self._read, handle, output, graph.tensors[output].initial)
             case "CALL_ONCE", _, _:
-                return partial(self._call_once, *operator.calls)
+                return partial(self._call_once, operator.calls[0])
             case "IF", [_, *_], _:
                 return partial(self._if, operator)
             case "WHILE", _, _:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.analysis import placement, specimens
+from harness.analysis import placement, specimens, vela_reports
 from harness.analysis.advisor import analyze, change, changes, overruns
 from harness.config.farm import Vela, kind_for
 from harness.config.models import Budget
@@ -38,7 +38,7 @@ def test_layers_add_up_to_velas_totals(kind):
     model = sample("image_classifier")
     analysis = analyze(model, kind)
     costs = [operator.cost for operator in analysis.operators]
-    summary = placement.summary(run_vela(model, kind.accelerator))
+    summary = vela_reports.summary(run_vela(model, kind.accelerator))
     assert sum(cost.cycles for cost in costs) == analysis.estimates.cycles > 0
     assert sum(cost.macs for cost in costs) == analysis.estimates.macs
     for memory in placement.MEMORIES:

@@ -18,6 +18,7 @@ from harness.model.cases.case import (
     options,
     stored_as,
 )
+from harness.model.graph import COMPARISONS
 
 if TYPE_CHECKING:
     from harness.model.builder import Builder, Format, Value
@@ -36,7 +37,6 @@ UNARY = {
     "RELU_N1_TO_1": BYTES,
     "TANH": QUANTIZED,
 }
-COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
 SCHEMA_TYPES = {"int32": 2, "int64": 4}
 
 

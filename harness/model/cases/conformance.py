@@ -10,21 +10,15 @@ from harness.model.cases.known import NOT_COMPILED, WRONG_OUTPUTS, known
 from harness.model.comparison import compare
 from harness.model.compiler import compile_model
 from harness.model.file import Model
+from harness.model.graph import COMPARISONS
 from harness.model.stimuli import vectors
 from harness.npu.accelerators import Accelerator, Product
 
 U85_ONLY = {
-    *("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"),
-    *(
-        "LOGICAL_AND",
-        "LOGICAL_NOT",
-        "LOGICAL_OR",
-        "REDUCE_ALL",
-        "REDUCE_ANY",
-        "SELECT",
-        "SELECT_V2",
-    ),
-    *("ASSIGN_VARIABLE", "READ_VARIABLE", "CAST", "DIV", "GATHER", "SCATTER_ND"),
+    *COMPARISONS,
+    *("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "REDUCE_ALL", "REDUCE_ANY"),
+    *("SELECT", "SELECT_V2", "CAST", "DIV", "GATHER", "SCATTER_ND"),
+    *("ASSIGN_VARIABLE", "READ_VARIABLE"),
 }
 
 
