@@ -38,6 +38,7 @@ def measure() -> Iterator[Figure]:
                     "command over SSH", lambda _: command(target), lambda _: peer("command"), 5, 100
                 )
                 yield from memory(target, folder)
+                yield from large_jobs(target, folder)
             peer("disconnect")
             yield from over_serial(peer, serial, kind, folder)
 
@@ -96,6 +97,18 @@ def memory(target: BoardTarget, folder: Path) -> Iterator[Figure]:
     for side, process in processes.items():
         growth = peak_mb(process) - before[side]
         yield Figure(f"deploy 200 MB, more memory on the {side}", growth, "MB", limit=20)
+
+
+def large_jobs(target: BoardTarget, folder: Path) -> Iterator[Figure]:
+    model, remote = random_file(folder / "model", 50_000_000), f"{target.board.root}/tmp/model"
+    yield Figure("put 50 MB", seconds(target.put, model, remote), "s")
+    yield Figure("get 50 MB", seconds(target.get, remote, model), "s")
+    (build := folder / "many").mkdir()
+    for number in range(5000):
+        random_file(build / str(number), 2000)
+    for state in ("new", "unchanged"):
+        taken = seconds(target.deploy, Driver(files=(build,)))
+        yield Figure(f"deploy 5,000 files, {state}", taken, "s")
 
 
 def over_serial(peer: Peer, board: Board, kind: Kind, folder: Path) -> Iterator[Figure]:

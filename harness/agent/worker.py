@@ -22,7 +22,7 @@ class Worker:
 
     def open(self, root: str, node: str | None, abi: str | None, timeout: float) -> bool:
         """Make the NPU's methods callable. True if it is a Device, and False if an Npu."""
-        from harness.agent.kernel import open_npu
+        from harness.agent.kernel.detect import open_npu
 
         npu: Any = open_npu(root, node=node, abi=abi, timeout=timeout)
         for name in METHODS.intersection(dir(npu)):

@@ -156,5 +156,5 @@ class Console:
     def _no_shell(self, limit: float) -> str:
         where = f"{self._line.name} at {self._line.baud} baud"
         if not self._last_words:
-            return f"no answer on {where} for {limit:g} s"
+            return f"no answer on {where} for {limit:g} s. Check the port, its speed and the power."
         return f"no shell on {where} after {limit:g} s. It last said: {plain(self._last_words)!r}"

@@ -58,7 +58,12 @@ def trust(board: Board) -> str:
 
 
 def _lines(file: Path) -> list[str]:
-    return file.read_text(errors="replace").splitlines() if file.exists() else []
+    try:
+        return file.read_text(errors="replace").splitlines()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise AccessError(f"can't read the host keys in {file}: {error.strerror}") from None
 
 
 def _keys_in(file: Path, name: str) -> list[str]:

@@ -197,13 +197,15 @@ class BoardTarget(Target):
     def reboot(self) -> None:
         if self.board.virtual:
             raise UsageError(f'{self.name} is virtual, so only its "reboot" command can restart it')
-        refusal = None
-        with contextlib.suppress(LinkError):  # It may go down before it answers.
+        try:
             done = self.run(["reboot"], timeout=self.kind.timeouts.boot)
-            refusal = done.returncode > 0 and (done.stderr.decode(errors="replace") or "it failed")
-        self.close()
-        if refusal:
-            raise LinkError(f"{self.name} didn't restart: {refusal.strip()}")
+        except LinkError:
+            return  # It went down before it could answer.
+        finally:
+            self.close()
+        if done.returncode > 0:
+            said = done.stderr.decode(errors="replace").strip()
+            raise LinkError(f"{self.name} didn't restart: {said or 'reboot failed'}")
 
     def abort(self, reason: str) -> None:
         self._client.end(FarmFault(f"{self.name}: {reason}"))

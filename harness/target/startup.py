@@ -13,6 +13,7 @@ from harness.target.digests import file_digest
 from harness.wire.messages import Channel
 
 CACHE = "ethos-harness/1"
+NO_CACHE = "this user can write to no cache folder (/var/cache, ~/.cache or /run)"
 NEW_ENOUGH = "\"$p\" -ESc 'import sys;sys.exit(sys.version_info<(3,8))'"
 
 
@@ -50,7 +51,7 @@ class _Setup:
         self.command = f'{self._find}"$p" -ES {self._agent}/start.py "$d" {kind.timeouts.silence:g}'
 
     def upload(self) -> None:
-        self._require('[ -w "$d" ]', AccessError, "this user can write to no cache folder")
+        self._require('[ -w "$d" ]', AccessError, NO_CACHE)
         if self._link.run(NEW_ENOUGH, setup=self._find).status:
             self._upload_python()
         data = bundle.packed()

@@ -35,7 +35,7 @@ class LinuxMachine(Machine):
         listener = self._init.submit(seccomp.install, BOARD_RULES).result()
         self._supervisor = Supervisor(listener, self._new_node())
 
-    def inject(self, fault: str, lasting: str = "") -> None:
+    def inject(self, fault: str, lasting: bool = False) -> None:
         if fault in LOGGED and self._powered:
             self._log.write(LOGGED[fault], EMERGENCY)
         if fault == "dropped-link":
@@ -63,7 +63,6 @@ class LinuxMachine(Machine):
     def _halt(self) -> None:
         if self._listener:
             self._listener.close()
-        processes.kill_descendants()  # Before the NPU stops, or they would see it fail.
         self._supervisor.node.stop()
         self._listener, self._getty = None, 0
 

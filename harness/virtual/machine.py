@@ -17,6 +17,7 @@ from harness.virtual.uart import Uart
 LIFELINE = 0
 """Standard input becomes readable when the farm stops, or its owner dies."""
 SWITCH_PATIENCE = 10
+VERBS = "on, off, reset, reboot, inject FAULT, arm FAULT, clear [FAULT]"
 
 Handlers = dict[int, Callable[[], object]]
 
@@ -30,7 +31,7 @@ class Machine(ABC):
         self._spec = spec
         self._faults: set[str] = set()
         self._lasting: set[str] = set()
-        self._armed: list[tuple[str, ...]] = []
+        self._armed: list[list[str]] = []  # What to inject at the next inference.
         self._uart = Uart(spec, self._faults) if spec.serial else None
         self._switch = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._switch.bind(switch.address(os.open(spec.folder, os.O_PATH)))
@@ -68,16 +69,12 @@ class Machine(ABC):
         self._finish_boot()
 
     def power_off(self) -> None:
+        processes.kill_descendants()  # Before the NPU stops, or they would see it fail.
         self._halt()
-        processes.kill_descendants()
         if self._uart:
             self._uart.power_off()
         self._faults -= UNTIL_RESTART - self._lasting
         self._powered, self._boot_ends, self._paused = False, None, []
-
-    def require_off(self) -> None:
-        if self._powered:
-            raise UsageError("the power is on")
 
     def reset(self) -> None:
         self.power_off()
@@ -89,7 +86,7 @@ class Machine(ABC):
             raise UsageError("the board doesn't answer")
         self.reset()
 
-    def inject(self, fault: str, lasting: str = "") -> None:
+    def inject(self, fault: str, lasting: bool = False) -> None:
         check_fault(fault, self._spec.faults)
         if fault == "power-loss":
             self.power_off()
@@ -100,10 +97,6 @@ class Machine(ABC):
             if lasting:
                 self._lasting.add(fault)
         self._apply_faults()
-
-    def arm(self, fault: str, *lasting: str) -> None:
-        check_fault(fault, self._spec.faults)
-        self._armed.append((fault, *lasting))
 
     def clear(self, *faults: str) -> None:
         for fault in faults:
@@ -170,20 +163,26 @@ class Machine(ABC):
                     connection.send(f"{self._spec.name}: {error}".encode())
 
     def _do(self, words: list[str]) -> None:
-        switches = {
-            "on": self.power_on,
-            "off": self.power_off,
-            "reset": self.reset,
-            "reboot": self.reboot,
-        }
-        if words == ["is-off"]:
-            return self.require_off()
-        self._note("switch.log", " ".join(words))
+        if words != ["is-off"]:
+            self._note("switch.log", " ".join(words))
         match words:
-            case [verb] if verb in switches:
-                return switches[verb]()
-            case ["inject" | "arm" as verb, fault, *rest] if rest in ([], ["lasting"]):
-                return (self.inject if verb == "inject" else self.arm)(fault, *rest)
+            case ["is-off"]:
+                if self._powered:
+                    raise UsageError("the power is on")
+            case ["on"]:
+                self.power_on()
+            case ["off"]:
+                self.power_off()
+            case ["reset"]:
+                self.reset()
+            case ["reboot"]:
+                self.reboot()
+            case ["inject", fault] | ["inject", fault, "lasting"]:
+                self.inject(fault, lasting=len(words) == 3)
+            case ["arm", fault] | ["arm", fault, "lasting"]:
+                check_fault(fault, self._spec.faults)
+                self._armed.append(words[1:])
             case ["clear", *faults]:
-                return self.clear(*faults)
-        raise UsageError("say on, off, reset, reboot, inject FAULT, arm FAULT or clear [FAULT]")
+                self.clear(*faults)
+            case _:
+                raise UsageError(f"say one of: {VERBS}")

@@ -71,6 +71,13 @@ def test_a_script_that_started_no_agent_has_ended_before_the_next_session(server
         assert link.run("ls ended") == (0, "ended")
 
 
+def test_host_keys_that_cannot_be_read_are_named(tmp_path):
+    with rig() as board:
+        board.change("ssh", known_hosts=tmp_path)
+        with pytest.raises(AccessError, match=r"can't read the host keys in .*: Is a directory"):
+            board.connect()
+
+
 def keygen(*arguments):
     subprocess.run([program("ssh-keygen", "openssh-client"), "-q", *arguments], check=True)
 

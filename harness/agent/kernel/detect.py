@@ -124,8 +124,10 @@ def _open(path: str, timeout: float) -> int:
     except queue.Empty:
         raise Hang(f"{path} didn't open in {timeout:g} s: its firmware didn't start") from None
     if isinstance(result, OSError):
-        sort = AccessError if isinstance(result, PermissionError) else DriverError
-        raise sort(f"Failed to open device: {path}: {result.strerror}")
+        failure = f"Failed to open device: {path}: {result.strerror}"
+        if isinstance(result, PermissionError):
+            raise AccessError(f"{failure}. Log in as root, or add a udev rule for the node.")
+        raise DriverError(failure)
     return result
 
 

@@ -4,15 +4,24 @@ import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from harness.errors import LinkError, Unsupported
 from harness.link.stub import Request, Stub, words
 
 ALIGNMENT = 32
 ENTRY = struct.Struct("<III")
-"""A constant's offset, size and CRC-32. A table of them starts the memory, for the next host."""
+"""A `Kept`. A table of them starts the memory, for the next host."""
 SLOTS = 32
 TABLE_BYTES = SLOTS * ENTRY.size
+
+
+class Kept(NamedTuple):
+    """A constant that the board may still hold."""
+
+    offset: int
+    size: int
+    crc: int
 
 
 def _aligned(size: int) -> int:
@@ -38,8 +47,8 @@ class Memory:
         self._used: list[Block] = []
         # After power-up this is noise, so an entry counts only once the bytes have been checked.
         table = stub.ask(Request.READ, words(0, TABLE_BYTES))
-        self._kept: dict[int, tuple[int, int, int]] = {
-            slot: (offset, size, crc)
+        self._kept = {
+            slot: Kept(offset, size, crc)
             for slot, (offset, size, crc) in enumerate(ENTRY.iter_unpack(table))
             if not offset % ALIGNMENT and TABLE_BYTES <= offset < offset + size <= self._size
         }
@@ -82,18 +91,19 @@ class Memory:
     def _find(self, block: Block) -> int | None:
         if block.data is None:
             return None
-        wanted = block.size, zlib.crc32(block.data)
-        for slot, entry in list(self._kept.items()):
-            if entry[1:] == wanted:
+        crc = zlib.crc32(block.data)
+        for slot, kept in list(self._kept.items()):
+            if (kept.size, kept.crc) == (block.size, crc):
                 del self._kept[slot]
-                if self._stub.holds(entry[0], block.data):
-                    self._kept[slot] = entry  # Now the last to be forgotten.
-                    return entry[0]
+                if self._stub.holds(kept.offset, block.data):
+                    self._kept[slot] = kept  # Now the last to be forgotten.
+                    return kept.offset
         return None
 
     def _gap(self, block: Block, spare_kept: bool) -> int | None:
         taken = [(used.offset or 0, used.size) for used in self._used]
-        taken += [entry[:2] for entry in self._kept.values()] if spare_kept else []
+        if spare_kept:
+            taken += [(kept.offset, kept.size) for kept in self._kept.values()]
         start = TABLE_BYTES
         for offset, size in sorted([*taken, (self._size, 0)]):
             if offset - start >= block.room:
@@ -110,9 +120,14 @@ class Memory:
         if not block.data:
             return
         self._stub.write(block.offset, block.data)
-        slot = next((s for s in range(SLOTS) if s not in self._kept), next(iter(self._kept), 0))
-        self._kept.pop(slot, None)
-        self._kept[slot] = block.offset, block.size, zlib.crc32(block.data)
-        self._stub.write(slot * ENTRY.size, ENTRY.pack(*self._kept[slot]))
+        self._remember(Kept(block.offset, block.size, zlib.crc32(block.data)))
         if not self._stub.holds(block.offset, block.data):
             raise LinkError("the board's memory doesn't keep what is written to it")
+
+    def _remember(self, kept: Kept) -> None:
+        """In a free slot, or else in place of what was unused for longest."""
+        free = [slot for slot in range(SLOTS) if slot not in self._kept]
+        slot = free[0] if free else next(iter(self._kept))
+        self._kept.pop(slot, None)
+        self._kept[slot] = kept
+        self._stub.write(slot * ENTRY.size, ENTRY.pack(*kept))

@@ -61,13 +61,17 @@ class StubNpu:
     ) -> int:
         cop1 = pack(unpack(payload))  # The only format that every core driver takes.
         blocks = {number: self._regions[handle] for number, handle in regions.items()}
-        count, named = max(blocks, default=-1) + 1, (outputs or ())[:MAX_OUTPUTS]
-        description, stream = Block(8 * (2 + count + len(named))), Block(len(cop1), cop1)
+        region_count, named = max(blocks, default=-1) + 1, (outputs or ())[:MAX_OUTPUTS]
+        description, stream = Block(8 * (2 + region_count + len(named))), Block(len(cop1), cop1)
         self._memory.place([*blocks.values(), stream, description])
         spans = {number: (self._place(block), block.size) for number, block in blocks.items()}
         returned = [(spans[span.region][0] + span.offset, span.size) for span in named]
-        pairs = [(count, len(returned)), (self._place(stream), stream.size)]
-        pairs += [spans.get(number, (0, 0)) for number in range(count)] + returned
+        pairs = [
+            (region_count, len(returned)),
+            (self._place(stream), stream.size),
+            *(spans.get(number, (0, 0)) for number in range(region_count)),
+            *returned,
+        ]
         self._stub.write(self._place(description), words(*itertools.chain(*pairs)))
         self._programs[handle := next(self._handles)] = Program(description, stream, returned)
         return handle
