@@ -16,7 +16,8 @@ from harness.analysis import mlia, tracing
 from harness.analysis.verdict import WrongOutput, judge
 from harness.config.folders import cache_folder
 from harness.model import Model, compile_model, vectors
-from harness.model.samples import sample
+from harness.model.builder import Builder, Value
+from harness.model.samples import built, sample
 from harness.npu.accelerators import Accelerator
 from harness.results.check import Check
 from tests.analysis.damage import damaged
@@ -31,7 +32,18 @@ def measure() -> Iterator[Figure]:
     public = [Model.load(path) for name in NAMES for path in PUBLIC.glob(f"{name}.tflite")]
     models = public or [sample("image_classifier")]
     yield from map(analysis, models)
+    yield analysis(
+        built("20 MB of convolutions", Path(__file__), large, "int8", probes=1), rounds=1
+    )
     yield from diagnoses(models[0])
+
+
+def large(b: Builder) -> list[Value]:
+    """Both sides spend most of their time in Vela, encoding these weights."""
+    x = b.input(1, 8, 8, 256)
+    for _ in range(34):
+        x = b.conv(x, 256, activation="RELU")
+    return [x]
 
 
 def mlia_check(accelerator: Accelerator) -> list[str]:
@@ -55,10 +67,11 @@ def run(model: Model, *arguments: str) -> None:
         subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
 
 
-def analysis(model: Model) -> Figure:
+def analysis(model: Model, rounds: int = 5) -> Figure:
     ours = ["-m", "harness", "analyze", "--accelerator", NPU.name]
     commands = [ours, mlia_check(NPU)] if mlia.installed() else [ours]
-    taken, *peer = median_ms(*(functools.partial(run, model, *c) for c in commands), rounds=5)
+    jobs = [functools.partial(run, model, *command) for command in commands]
+    taken, *peer = median_ms(*jobs, rounds=rounds)
     name = f"analyze, {model.name}"
     return Figure(name, taken, "ms", *peer, baseline_name="mlia check", speedup=2)
 
