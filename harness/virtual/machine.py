@@ -158,17 +158,16 @@ class Machine(ABC):
             with contextlib.suppress(ConnectionError, TimeoutError):
                 words = connection.recv(4096).decode(errors="replace").split()
                 try:
-                    self._do(words)
+                    if words != ["is-off"]:
+                        self._do(words)
+                    elif self._powered:
+                        raise UsageError("the power is on")
                 except UsageError as error:
                     connection.send(f"{self._spec.name}: {error}".encode())
 
     def _do(self, words: list[str]) -> None:
-        if words != ["is-off"]:
-            self._note("switch.log", " ".join(words))
+        self._note("switch.log", " ".join(words))
         match words:
-            case ["is-off"]:
-                if self._powered:
-                    raise UsageError("the power is on")
             case ["on"]:
                 self.power_on()
             case ["off"]:

@@ -72,10 +72,8 @@ def if_one_of(argument: int, mask: int, values: list[int], then: int) -> list[In
     return load + tests + always(ALLOW) + always(then)
 
 
-def install(rules: Mapping[str, list[Instruction]]) -> int:
-    """Filter this thread, and all that it starts, for good. Gives the supervisor's descriptor."""
-    if platform.machine() not in ARCHITECTURES:
-        raise UsageError("an emulated NPU node needs Linux on x86-64 or arm64")
+def assemble(rules: Mapping[str, list[Instruction]]) -> list[Instruction]:
+    """A filter that allows whatever has no rule."""
     program = [
         (LOAD, 0, 0, ARCHITECTURE_AT),
         (IF_EQUAL, 1, 0, ARCHITECTURES[platform.machine()]),
@@ -84,7 +82,14 @@ def install(rules: Mapping[str, list[Instruction]]) -> int:
     ]
     for name in rules.keys() & NUMBERS.keys():
         program += [(IF_EQUAL, 0, len(rules[name]), NUMBERS[name]), *rules[name]]
-    program += always(ALLOW)
+    return program + always(ALLOW)
+
+
+def install(rules: Mapping[str, list[Instruction]]) -> int:
+    """Filter this thread, and all that it starts, for good. Gives the supervisor's descriptor."""
+    if platform.machine() not in ARCHITECTURES:
+        raise UsageError("an emulated NPU node needs Linux on x86-64 or arm64")
+    program = assemble(rules)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
