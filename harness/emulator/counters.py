@@ -6,7 +6,6 @@ a stream doesn't describe, so they have no count.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from harness.emulator.operations import (
@@ -19,8 +18,11 @@ from harness.emulator.operations import (
     FeatureMap,
     Operation,
     Pooling,
+    Windowed,
+    Work,
 )
 from harness.npu.accelerators import Accelerator, Product
+from harness.npu.interfaces import Span
 
 BUS_BYTES = {Product.U55: 8, Product.U65: 16, Product.U85: 16}
 PORTS = {Product.U55: ("AXI0", "AXI1"), Product.U65: ("AXI0", "AXI1"), Product.U85: ("SRAM", "EXT")}
@@ -34,76 +36,70 @@ MACS_PER_OUTPUT_UNIT = 64
 CYCLES_PER_OPERATION = 100
 CYCLES_TO_START = 200
 
-Work = Convolution | Pooling | Elementwise | Custom | Copy
-
 
 class Counters:
     def __init__(self, accelerator: Accelerator) -> None:
-        product, self._macs = accelerator.product, accelerator.macs
-        self._ports, self._external = PORTS[product], EXTERNAL_REGIONS[product]
-        self._bus_bytes = BUS_BYTES[product]
-        beats = [f"{port}_{way}" for port in self._ports for way in (READS, WRITES)]
-        self._counts = dict.fromkeys([*beats, "MAC_ACTIVE", "AO_ACTIVE", "NPU_ACTIVE"], 0)
+        self._macs, product = accelerator.macs, accelerator.product
+        self._external, self._bus_bytes = EXTERNAL_REGIONS[product], BUS_BYTES[product]
+        beats = [f"{port}_{way}" for way in (READS, WRITES) for port in PORTS[product]]
+        self._events = [*beats, "MAC_ACTIVE", "AO_ACTIVE"]
+        self._busy: list[list[int]] = []
+        """For each operation, its count of each event."""
 
     def count(self, operations: Iterable[Operation]) -> Iterator[Operation]:
         """Count them as they pass."""
         for operation in operations:
             if not isinstance(operation, Branch):
-                self._add(operation)
+                self._busy.append(self._events_of(operation))
             yield operation
 
-    def _add(self, operation: Work) -> None:
-        busy: dict[str, int] = defaultdict(int)
-        for region, way, size in _traffic(operation):
-            if region < INTERNAL:
-                port = self._ports[region in self._external]
-                busy[f"{port}_{way}"] += math.ceil(size / self._bus_bytes)
-        if not isinstance(operation, Copy):
-            elements = math.prod(operation.output.ofm.shape)
-            busy["MAC_ACTIVE"] = math.ceil(_mac_slots(operation, elements) / self._macs)
-            busy["AO_ACTIVE"] = math.ceil(elements * MACS_PER_OUTPUT_UNIT / self._macs)
-        # The units work side by side, so the busiest sets the pace.
-        busy["NPU_ACTIVE"] = max(busy.values(), default=0) + CYCLES_PER_OPERATION
-        for event, count in busy.items():
-            self._counts[event] += count
-
     def totals(self) -> dict[str, int]:
-        active = self._counts["NPU_ACTIVE"] + CYCLES_TO_START
-        return {**self._counts, "NPU_ACTIVE": active, "CYCLE": active, "NO_EVENT": 0}
+        counts = {
+            event: sum(busy[index] for busy in self._busy)
+            for index, event in enumerate(self._events)
+        }
+        # The units work side by side, so the busiest sets the pace.
+        active = CYCLES_TO_START + sum(max(busy) + CYCLES_PER_OPERATION for busy in self._busy)
+        return {**counts, "NPU_ACTIVE": active, "CYCLE": active, "NO_EVENT": 0}
+
+    def _events_of(self, operation: Work) -> list[int]:
+        if isinstance(operation, Copy):
+            return [*self._beats([operation.source]), *self._beats([operation.target]), 0, 0]
+        ofm = operation.output.ofm
+        elements = math.prod(ofm.shape)
+        return [
+            *self._beats(_reads(operation)),
+            *self._beats([ofm]),
+            math.ceil(_mac_slots(operation, elements) / self._macs),
+            math.ceil(elements * MACS_PER_OUTPUT_UNIT / self._macs),
+        ]
+
+    def _beats(self, transfers: list[FeatureMap | Span]) -> list[int]:
+        """On each port."""
+        beats = [0, 0]
+        for each in transfers:
+            if each.region < INTERNAL:
+                size = each.size if isinstance(each, Span) else each.nbytes
+                beats[each.region in self._external] += math.ceil(size / self._bus_bytes)
+        return beats
 
 
 def _mac_slots(operation: Work, elements: int) -> int:
-    match operation:
-        case Convolution(ifm, window) | Pooling(ifm, window):
-            across = isinstance(operation, Convolution) and not operation.depthwise
-            inputs = ifm.shape[2] if across else 1
-            padded = inputs + -inputs % MAC_GROUP
-            return elements * math.prod(window.taps) * padded * ifm.dtype.itemsize
-        case Custom():
-            return operation.macs
-    return 0
+    if isinstance(operation, Windowed):
+        ifm, across = operation.ifm, isinstance(operation, Convolution) and not operation.depthwise
+        inputs = ifm.shape[2] if across else 1
+        padded = inputs + -inputs % MAC_GROUP
+        return elements * math.prod(operation.window.taps) * padded * ifm.dtype.itemsize
+    return operation.macs if isinstance(operation, Custom) else 0
 
 
-def _traffic(operation: Work) -> Iterator[tuple[int, str, int]]:
-    if isinstance(operation, Copy):
-        yield operation.source.region, READS, operation.source.nbytes
-        yield operation.target.region, WRITES, operation.target.nbytes
-        return
-    output = operation.output
-    spans = output.channels.spans if output.channels else ()
+def _reads(operation: Windowed | Elementwise | Custom) -> list[FeatureMap | Span]:
+    channels = operation.output.channels
+    scales = channels.spans if channels else ()
     if isinstance(operation, Convolution):
-        spans += operation.weights.spans
-    for span in spans:
-        yield span.region, READS, span.size
-    for fm in _inputs(operation):
-        yield fm.region, READS, fm.nbytes
-    yield output.ofm.region, WRITES, output.ofm.nbytes
-
-
-def _inputs(operation: Convolution | Pooling | Elementwise | Custom) -> set[FeatureMap]:
-    match operation:
-        case Elementwise(_, operands):
-            return {source for source, _ in operands if isinstance(source, FeatureMap)}
-        case Custom(inputs):
-            return set(inputs)
-    return {operation.ifm}
+        return [operation.ifm, *operation.weights.spans, *scales]
+    if isinstance(operation, Pooling):
+        return [operation.ifm, *scales]
+    if isinstance(operation, Custom):
+        return [*set(operation.inputs), *scales]
+    return [*{source for source, _ in operation.operands if not isinstance(source, int)}, *scales]

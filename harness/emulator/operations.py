@@ -51,16 +51,20 @@ class FeatureMap(NamedTuple):
         height, width, depth = self.shape
         return height * width * depth * self.dtype.itemsize
 
+    @property
+    def layout(self) -> object:
+        """What decides the address of each byte, given the tiles."""
+        return self.dtype, self.shape, self.stride_y, self.stride_x, self.stride_brick
+
     @classmethod
     def dense(
         cls, region: int, base: int, shape: Shape, dtype: Any = np.uint8, zero_point: int = 0
     ) -> "FeatureMap":
         """Plain NHWC. Use `_replace` for other strides."""
         height, width, depth = shape
-        size = np.dtype(dtype).itemsize
+        size = (dtype := np.dtype(dtype)).itemsize
         strides = width * depth * size, depth * size, BRICK * size
-        tiles = (Tile(0, 0, height, width, base),)
-        return cls(region, np.dtype(dtype), shape, tiles, *strides, zero_point)
+        return cls(region, dtype, shape, (Tile(0, 0, height, width, base),), *strides, zero_point)
 
 
 class Rounding(Enum):
@@ -128,6 +132,8 @@ class Output(NamedTuple):
     @property
     def shape(self) -> Shape:
         """The result's shape, before it is rearranged."""
+        if self.axes == (0, 1, 2):
+            return self.ofm.shape
         stored, place = self.ofm.shape, self.axes.index
         return stored[place(0)], stored[place(1)], stored[place(2)]
 
@@ -255,4 +261,6 @@ class Branch(NamedTuple):
     """One element, in any region. The branch is taken unless it is zero."""
 
 
-Operation = Convolution | Pooling | Elementwise | Custom | Copy | Branch
+Windowed = Convolution | Pooling
+Work = Windowed | Elementwise | Custom | Copy
+Operation = Work | Branch

@@ -24,6 +24,7 @@ from harness.emulator.operations import (
     Output,
     Pooling,
     Scale,
+    Work,
 )
 from harness.emulator.plan import Block, Facts, Plan, check_clock
 from harness.emulator.pooling import pool
@@ -99,7 +100,7 @@ class Planner:
         self._waiting: Layer | None = None
         self._tabulator, self._convolver = Tabulator(self.tape), Convolver(self.tape)
 
-    def add(self, operation: Convolution | Pooling | Elementwise | Custom | Copy) -> None:
+    def add(self, operation: Work) -> None:
         if isinstance(operation, Copy):
             self._copy(operation)
         elif isinstance(operation, Convolution):
@@ -199,4 +200,4 @@ class Planner:
 
 def _check_taps(taps: int) -> None:
     if taps > MOST_TAPS:
-        raise NpuFault(f"one operation takes {taps} steps, but the emulator's limit is {MOST_TAPS}")
+        raise NpuFault(f"one operation takes {taps} MACs, but the emulator's limit is {MOST_TAPS}")

@@ -43,8 +43,8 @@ class Shadow:
                 return self._first + place.start
             case [write] if place.packed and write.place.packed and write.place.contains(place):
                 return write.first + place.start - write.place.start
-            case [write] if place.distinct and _arrangement(fm) == _arrangement(write.fm):
-                return write.first
+            case [write] if place.distinct and place == write.place:
+                return write.first if fm.layout == write.fm.layout else None
         return None
 
     def tags(self, fm: FeatureMap) -> Array:
@@ -101,8 +101,3 @@ class Shadow:
             grown = np.zeros(min(2 * end, self._size), np.int64)
             grown[: len(self._tags)] = self._tags
             self._tags = grown
-
-
-def _arrangement(fm: FeatureMap) -> object:
-    """All that decides the address of each byte."""
-    return fm.tiles, fm.shape, fm.dtype.itemsize, fm.stride_y, fm.stride_x, fm.stride_brick

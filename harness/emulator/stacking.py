@@ -3,6 +3,7 @@
 With a stride above 3, Vela may make each pixel an operation, and an ARG_MAX each few rows.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,15 +12,14 @@ from harness.emulator.operations import (
     Convolution,
     FeatureMap,
     Operation,
-    Pooling,
     Shape,
     Tile,
     Upscale,
+    Windowed,
 )
 from harness.npu.interfaces import Span
 
 Overlap = Callable[[Span, Span], bool]
-Windowed = Convolution | Pooling
 Bases = list[tuple[int, int]]
 """The addresses of each operation's OFM and IFM."""
 
@@ -44,22 +44,21 @@ def stacked(operations: Iterable[Operation], overlap: Overlap) -> Iterator[Opera
 
 class Run:
     def __init__(self, first: Windowed) -> None:
-        self._first = first
+        self._first, self._pattern = first, _pattern(first)
         self._bases: Bases = [(_base(first.output.ofm), _base(first.ifm))]
         self._written = extent(first.output.ofm)
 
     def takes(self, operation: Operation, overlap: Overlap) -> bool:
         """Adds the operation, if it is like the first and reads nothing that the run writes."""
-        first = self._first
-        if not isinstance(operation, Windowed) or not _alike(first, operation):
+        if not isinstance(operation, Windowed) or _pattern(operation) != self._pattern:
             return False
-        ifm, ofm = operation.ifm, operation.output.ofm
-        read = _moved(extent(first.ifm), _base(ifm) - _base(first.ifm))
-        if any(overlap(self._written, span) for span in (read, *_constants(first))):
-            return False
-        written = _moved(extent(first.output.ofm), _base(ofm) - _base(first.output.ofm))
-        self._written = _hull(self._written, written)
-        self._bases.append((_base(ofm), _base(ifm)))
+        first, (first_ofm, first_ifm) = self._first, self._bases[0]
+        ofm, ifm = _base(operation.output.ofm), _base(operation.ifm)
+        for span in _moved(extent(first.ifm), ifm - first_ifm), *_constants(first):
+            if overlap(self._written, span):
+                return False
+        self._written = _hull(self._written, _moved(extent(first.output.ofm), ofm - first_ofm))
+        self._bases.append((ofm, ifm))
         return True
 
     def joined(self) -> Iterator[Windowed]:
@@ -117,12 +116,12 @@ def _stack(first: Windowed, bases: Bases) -> Windowed:
     )
 
 
-def _alike(first: Windowed, other: Windowed) -> bool:
-    if other.ifm.shape != first.ifm.shape or len(other.ifm.tiles + other.output.ofm.tiles) != 2:
-        return False
-    ofm = other.output.ofm._replace(tiles=first.output.ofm.tiles)
-    ifm = other.ifm._replace(tiles=first.ifm.tiles)
-    return first == other._replace(ifm=ifm, output=other.output._replace(ofm=ofm))
+def _pattern(operation: Windowed) -> object:
+    """Everything but the addresses of its maps."""
+    ifm, window, action, output, *rest = operation
+    ofm, *stage = output
+    maps = [(fm.region, fm.zero_point, fm.layout, len(fm.tiles)) for fm in (ifm, ofm)]
+    return maps, window, action, stage, rest
 
 
 def _stackable(operation: Windowed) -> bool:
@@ -168,11 +167,15 @@ def _hull(first: Span, second: Span) -> Span:
 def _rows(fm: FeatureMap, bases: list[int]) -> FeatureMap:
     """Maps like this one at each of the addresses, one below the other."""
     height, width, depth = fm.shape
-    tiles: list[Tile] = []
-    for index, base in enumerate(bases):
-        follows = tiles and base == tiles[-1].base + tiles[-1].height * fm.stride_y
-        if follows and extent(fm).size <= height * fm.stride_y:  # Overlaps must keep their order.
-            tiles[-1] = tiles[-1]._replace(height=tiles[-1].height + height)
-        else:
-            tiles.append(Tile(index * height, 0, height, width, base))
-    return fm._replace(shape=(height * len(bases), width, depth), tiles=tuple(tiles))
+    size = height * fm.stride_y
+    apart = extent(fm).size <= size  # Maps that overlap must keep their order.
+    starts = [
+        index
+        for index, base in enumerate(bases)
+        if not (index and apart and base == bases[index - 1] + size)
+    ]
+    tiles = tuple(
+        Tile(start * height, 0, (end - start) * height, width, bases[start])
+        for start, end in itertools.pairwise([*starts, len(bases)])
+    )
+    return fm._replace(shape=(height * len(bases), width, depth), tiles=tiles)

@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -47,7 +47,8 @@ def command_table(runs: Mapping[int, str]) -> dict[int, str]:
 
 
 def signed(value: int, width: int) -> int:
-    return bits(value, 0, width) - (bits(value, width - 1, 1) << width)
+    sign = 1 << width - 1
+    return (value & sign - 1) - (value & sign)
 
 
 def choose(options: Mapping[int, T], code: int, field: str) -> T:
@@ -63,7 +64,6 @@ class Registers(defaultdict[str, int]):
     def __init__(self) -> None:
         super().__init__(int)
         self.address_bits = ADDRESS_BITS
-        self._maps: dict[Hashable, FeatureMap] = {}
 
     def address(self, name: str) -> int:
         return bits(self[name], 0, self.address_bits)
@@ -73,7 +73,7 @@ class Registers(defaultdict[str, int]):
 
     def value(self, name: str, dtype: np.dtype[Any]) -> int:
         """A 16-bit register that is signed if its tensor is."""
-        return signed(self[name], 16) if dtype.kind == "i" else self[name]
+        return _typed(self[name], dtype)
 
     def clamp(self, dtype: np.dtype[Any]) -> tuple[int, int]:
         return self.value("ACTIVATION_MIN", dtype), self.value("ACTIVATION_MAX", dtype)
@@ -103,53 +103,67 @@ class Registers(defaultdict[str, int]):
         tiles: tuple[Tile, ...] | None = None,
     ) -> FeatureMap:
         """IFM, IFM2 or OFM. `tiles`, which may be empty or too large, replace the usual 2x2."""
-        key = _map_registers(name)(self), shape, dtype, bricks, tiles
-        if key not in self._maps:
-            self._maps[key] = self._feature_map(name, shape, dtype, bricks, tiles)
-        return self._maps[key]
-
-    def _feature_map(
-        self,
-        name: str,
-        shape: Shape,
-        dtype: np.dtype[Any],
-        bricks: bool,
-        tiles: tuple[Tile, ...] | None,
-    ) -> FeatureMap:
-        height, width, _ = shape
-        brick = BRICK * dtype.itemsize
-        clipped = (
-            Tile(y, x, min(rows, height - y), min(columns, width - x), base)
-            for y, x, rows, columns, base in tiles or self._two_by_two(name, height, width)
-        )
-        return FeatureMap(
-            region=bits(self[f"{name}_REGION"], 0, 3),
-            dtype=dtype,
-            shape=shape,
-            tiles=tuple(tile for tile in clipped if tile.height > 0 and tile.width > 0),
-            stride_y=self.stride(f"{name}_STRIDE_Y"),
-            stride_x=brick if bricks else self.stride(f"{name}_STRIDE_X"),
-            stride_brick=self.stride(f"{name}_STRIDE_C") if bricks else brick,
-            zero_point=self.value(f"{name}_ZERO_POINT", dtype),
-        )
-
-    def _two_by_two(self, name: str, height: int, width: int) -> list[Tile]:
-        split = self[f"{name}_WIDTH0_M1"] + 1
-        left, right = self[f"{name}_HEIGHT0_M1"] + 1, self[f"{name}_HEIGHT1_M1"] + 1
-        if split >= width and left >= height:
-            return [Tile(0, 0, height, width, self.address(f"{name}_BASE0"))]
-        return [
-            Tile(0, 0, left, split, self.address(f"{name}_BASE0")),
-            Tile(0, split, right, width, self.address(f"{name}_BASE1")),
-            Tile(left, 0, height, split, self.address(f"{name}_BASE2")),
-            Tile(right, split, height, width, self.address(f"{name}_BASE3")),
-        ]
+        values = _map_registers(name)(self)
+        return _feature_map(values, self.address_bits, shape, dtype, bricks, tiles)
 
 
 @cache
-def _map_registers(name: str) -> Callable[[Registers], object]:
-    """All that decide where a feature map lies."""
+def _map_registers(name: str) -> Callable[[Registers], tuple[int, ...]]:
     return itemgetter(f"{name}_REGION", *f"{ADDRESSING} {TILING}".format(name).split())
+
+
+@lru_cache(maxsize=1024)
+def _feature_map(
+    values: tuple[int, ...],
+    address_bits: int,
+    shape: Shape,
+    dtype: np.dtype[Any],
+    bricks: bool,
+    tiles: tuple[Tile, ...] | None,
+) -> FeatureMap:
+    region, *bases, stride_x, stride_y, stride_c, zero_point, split, left, right = values
+    height, width, _ = shape
+    if tiles:
+        tiles = _clipped(tiles, height, width)
+    elif 0 < width <= split + 1 and 0 < height <= left + 1:
+        tiles = (Tile(0, 0, height, width, bits(bases[0], 0, address_bits)),)
+    else:
+        bases = [bits(base, 0, address_bits) for base in bases]
+        tiles = _clipped(_two_by_two(shape, split + 1, left + 1, right + 1, bases), height, width)
+    brick = BRICK * dtype.itemsize
+    return FeatureMap(
+        region=bits(region, 0, 3),
+        dtype=dtype,
+        shape=shape,
+        tiles=tiles,
+        stride_y=signed(stride_y, address_bits),
+        stride_x=brick if bricks else signed(stride_x, address_bits),
+        stride_brick=signed(stride_c, address_bits) if bricks else brick,
+        zero_point=_typed(zero_point, dtype),
+    )
+
+
+def _two_by_two(shape: Shape, split: int, left: int, right: int, bases: list[int]) -> list[Tile]:
+    """The first tile is `split` wide and `left` high, and the one beside it is `right` high."""
+    height, width, _ = shape
+    return [
+        Tile(0, 0, left, split, bases[0]),
+        Tile(0, split, right, width, bases[1]),
+        Tile(left, 0, height, split, bases[2]),
+        Tile(right, split, height, width, bases[3]),
+    ]
+
+
+def _clipped(tiles: Iterable[Tile], height: int, width: int) -> tuple[Tile, ...]:
+    return tuple(
+        Tile(y, x, min(rows, height - y), min(columns, width - x), base)
+        for y, x, rows, columns, base in tiles
+        if min(rows, height - y, columns, width - x) > 0
+    )
+
+
+def _typed(value: int, dtype: np.dtype[Any]) -> int:
+    return signed(value, 16) if dtype.kind == "i" else value
 
 
 @lru_cache(maxsize=256)

@@ -64,7 +64,8 @@ class Tabulator:
     def _look_up(self, table: Value, index: Value) -> Value:
         """The table starts at the lowest index."""
         size = len(table.array)
-        if index.array.size > FEW or not -size <= index.low <= size:
+        few = index.array.size <= FEW and self._tape.is_variable(index.array)
+        if not few or abs(index.low) > size:
             return index.look_up(table, index.low)
         # Indices wrap, so a rotated table saves a subtraction, and a wide one saves a cast.
         # Bytes mostly go on to a convolution, which casts them anyway.
