@@ -19,6 +19,7 @@ from harness.model import Model, compile_model, vectors
 from harness.model.builder import Builder, Format, Value, options
 from harness.model.samples import built
 from harness.npu.accelerators import Accelerator
+from harness.runtime.emulation import Emulation
 from harness.runtime.executor import Executor
 
 PUBLIC = Path(__file__).parent.parent.parent / "shared" / "models"
@@ -53,7 +54,7 @@ def public(name: str) -> Model:
 
 
 def emulated(model: Model, npu: Accelerator) -> Job:
-    executor = Executor(compile_model(model, npu), Emulator(npu))
+    executor = Emulation(compile_model(model, npu))
     inputs = [array.tobytes() for array in vectors(model)[0].inputs]
     return lambda: executor.run(inputs)
 
@@ -64,7 +65,8 @@ def litert(model: Model) -> Job:
     peer.allocate_tensors()
     for details, array in zip(peer.get_input_details(), vectors(model)[0].inputs, strict=True):
         peer.set_tensor(details["index"], array)
-    return peer.invoke
+    invoke: Job = peer.invoke
+    return invoke
 
 
 def micro(model: Model) -> Job | None:
@@ -76,7 +78,8 @@ def micro(model: Model) -> Job | None:
     peer = Micro.from_bytes(model.data, arena_size=1 << 25)
     for index, array in enumerate(vectors(model)[0].inputs):
         peer.set_input(array, index)
-    return peer.invoke
+    invoke: Job = peer.invoke
+    return invoke
 
 
 def steady_ms(
@@ -149,7 +152,7 @@ def peak_memory(name: str, model: Model, npu: Accelerator) -> Iterator[Figure]:
     if sys.platform == "linux":
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "model.tflite")).write_bytes(compile_model(model, npu).data)
-            command = [sys.executable, "-c", ONE_INFERENCE, path]
+            command = [sys.executable, "-c", ONE_INFERENCE, str(path)]
             kib = subprocess.check_output(command, env={**os.environ, "HARNESS_CACHE": folder})
         yield Figure(f"memory for {name}, {npu}", int(kib) * 1024 / 1e6, "MB", limit=1000)
 
@@ -186,6 +189,25 @@ def partitions(b: Builder) -> list[Value]:
     return [x]
 
 
+def wake_word(b: Builder) -> list[Value]:
+    """One step of a streaming network. What it remembers of earlier steps comes as inputs."""
+    x = b.conv(b.input(1, 5, 1, 40), 32, (5, 1), padding="VALID", activation="RELU")
+    for steps in (5, 9, 13, 21):
+        past = b.input(1, steps - 1, 1, x.shape[-1], format=x.format)
+        x = b.depthwise(b.concatenate([past, x], 1), (steps, 1), padding="VALID")
+        x = b.conv(x, 64, 1, activation="RELU")
+    return [b.unary("LOGISTIC", b.dense(x, 1))]
+
+
+SMALL_JOBS: dict[str, tuple[Accelerator, Callable[[Builder], list[Value]]]] = {
+    "a wake-word network": (U55, wake_word),
+    "a lone argmax": (U55, lambda b: [b.arg_max(b.input(1, 64, 64, 21))]),
+    "a lone max pool of stride 4": (U55, lambda b: [b.max_pool(b.input(1, 64, 64, 16), 4)]),
+    "a lone average pool of stride 4": (U55, lambda b: [b.average_pool(b.input(1, 64, 64, 16), 4)]),
+    "a lone depthwise of stride 4": (U85, lambda b: [b.depthwise(b.input(1, 64, 64, 16), 4, 4)]),
+}
+
+
 def made(name: str, recipe: Callable[[Builder], list[Value]], dtype: str = "int8") -> Model:
     return built(name, Path(__file__), recipe, dtype, probes=1)
 
@@ -202,18 +224,21 @@ def built_models() -> Iterator[Figure]:
     yield versus("an int16 MobileNet", wide, U55, 5, speedup=3)
     stem = made("stride-4", lambda b: [b.conv(b.input(1, 224, 224, 3), 32, 4, stride=4)])
     yield versus("a stride of 4", stem, U55, 4, speedup=3)
+    for name, (npu, recipe) in SMALL_JOBS.items():
+        yield versus(name, made(name, recipe), npu, 50, speedup=2)
     split = made("partitions", partitions)
+    job = emulated(split, U55)
+    for _ in range(100):
+        job()
     # The CPU's operators run in a child process, whose time only the wall clock sees.
-    ours, theirs = steady_ms(
-        emulated(split, U55), litert(split), repeats=4, clock=time.perf_counter
-    )
-    yield Figure(f"16 partitions, {U55}", ours, "ms", theirs, LITERT, speedup=2)
+    ours, theirs = steady_ms(job, litert(split), repeats=4, clock=time.perf_counter)
+    yield Figure(f"16 partitions, after 100 inferences, {U55}", ours, "ms", theirs, LITERT, 2)
 
 
 def public_models() -> Iterator[Figure]:
     yield from headline()
     yield versus("ad01", public("ad01_int8"), U55, 100, at_most=1.5)
-    yield versus("LSTM", public("trained_lstm_int8"), U55, 10)
+    yield versus("LSTM", public("trained_lstm_int8"), U55, 10, speedup=2)
     for label in ("kws", "resnet", "vww", "vww2"):
         yield from load_times(label, public(HEADLINE[label]))
     yield from load_times("the LSTM", public("trained_lstm_int8"))
