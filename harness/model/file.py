@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.errors import ModelError, NpuFault
 from harness.model.flatbuffer import Damaged
 from harness.model.graph import FIRST_OPERAND, Graph, Operator
-from harness.model.reader import read_graphs
+from harness.model.reader import Incomplete, read_graphs
 from harness.npu.accelerators import Accelerator
 
 MAX_FILE_BYTES = 2 << 30
@@ -39,6 +39,8 @@ class Model:
             """What it is compiled for, if it is."""
         except (Damaged, NpuFault) as error:
             raise ModelError(f"{self}: the model is damaged: {error}") from None
+        except Incomplete as error:
+            raise ModelError(f"{self}: {error}. Export it as one file, for Vela") from None
         self.graph = self.graphs[0]
         self.tensors, self.operators = self.graph.tensors, self.graph.operators
         self.inputs = tuple(self.tensors[i] for i in self.graph.inputs)

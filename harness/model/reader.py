@@ -41,8 +41,12 @@ ARENA_PLAN = "OfflineMemoryAllocation"
 ARENA_PLAN_HEADER = 12
 
 
+class Incomplete(Exception):
+    """The file is sound, but holds only a part of the model."""
+
+
 def read_graphs(data: bytes) -> tuple[Graph, ...]:
-    """The first is the main one. Raises Damaged."""
+    """The first is the main one. Raises Damaged or Incomplete."""
     return (_read_small if len(data) < SMALL_FILE else _read_large)(data)
 
 
@@ -146,9 +150,7 @@ def _tensor(table: Table, buffers: list[memoryview], offset: int) -> Tensor:
     if data and len(data) < tensor.nbytes and not table.table(Array.SPARSITY):
         raise Damaged(f'tensor "{tensor.name}" is {tensor}, but has only {len(data)} bytes')
     if table.scalar(Array.EXTERNAL, "I"):
-        raise Damaged(
-            f'tensor "{tensor.name}" has its values in another file, which Vela can\'t read'
-        )
+        raise Incomplete(f'tensor "{tensor.name}" has its values in another file')
     return tensor
 
 

@@ -143,7 +143,9 @@ def _candidates() -> list[str]:
     choice = os.environ.get("HARNESS_REFERENCE", "").lower()
     if choice not in CHOICES:
         raise ConfigError(f'HARNESS_REFERENCE is "{choice}", not "tflite-micro" or "litert"')
-    return [name for name in CHOICES[choice] if _installed(name)]
+    if not (names := [name for name in CHOICES[choice] if _installed(name)]):
+        raise ConfigError(f'HARNESS_REFERENCE is "{choice}", which is not installed')
+    return names
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -51,6 +52,15 @@ def test_children_work_side_by_side(child):
         with pytest.raises(Failed):
             second.call(os.abort, timeout=60)
         assert child.call(len, bytes(5 << 20), timeout=60) == 5 << 20
+
+
+def test_threads_each_get_a_child_of_their_own():
+    def pid(_):
+        with contextlib.closing(Child("json")) as own:
+            return own.call(os.getpid, timeout=60)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(pid, range(40)))) == 40
 
 
 def test_a_failure_quotes_only_what_its_own_call_printed(child):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.errors import InputError, ModelError
+from harness.errors import ConfigError, InputError, ModelError
 from harness.model import Model, compare, cut, layer_outputs, reference_outputs, vectors
 from harness.model.builder import Builder, Format
 from harness.model.kernels import LITERT, MICRO
@@ -106,6 +106,13 @@ def test_a_model_that_no_kernels_take_says_why_and_has_no_expected_output():
     with pytest.raises(ModelError, match=r"no reference kernels can run it.*MyOwnOperator"):
         reference_outputs(model, seeded_inputs(model, 0))
     assert [vector.expected for vector in vectors(model)] == [None, None]
+
+
+def test_a_chosen_reference_that_is_missing_is_an_error_and_no_gap(monkeypatch):
+    monkeypatch.setenv("HARNESS_REFERENCE", "tflite-micro")
+    monkeypatch.setattr("harness.model.reference._installed", lambda name: None)
+    with pytest.raises(ConfigError, match="not installed"):
+        vectors(sample("denoiser_int16"))
 
 
 def test_each_vector_of_a_stateful_model_starts_afresh():
