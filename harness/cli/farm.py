@@ -14,10 +14,10 @@ from harness.errors import FarmFault, UsageError
 from harness.farm import status as farm_status
 from harness.farm import table
 from harness.farm.desk import Desk, board_named
+from harness.farm.station import AT_ONCE
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_HOLD = 30 * UNITS["d"]
-CHECKED_AT_ONCE = 16
 CHOICE = {
     "kind": "Only boards of this kind. Repeatable.",
     "board": "Only this board. Repeatable.",
@@ -98,7 +98,7 @@ def check(names: tuple[str, ...], options: Options) -> int:
 
     if not selection.boards:
         click.echo("The farm has no boards.")
-    with ThreadPoolExecutor(CHECKED_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         found = list(pool.map(check_one, [board.name for board in selection.boards]))
     return 1 if False in found else FarmFault.exit_code if None in found and options.board else 0
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from harness.config.board import Board
@@ -28,7 +29,7 @@ from harness.farm import status
 from harness.farm.lease import DEFAULT_WAIT, Lease, NoBoard, Say, patiently, request_for, take
 from harness.farm.ledger import Ledger
 from harness.farm.recovery import BoardDown, can_recover
-from harness.farm.station import BadBuild, Station
+from harness.farm.station import AT_ONCE, BadBuild, Station
 from harness.target.host import CommandFailed
 
 TRIES = 3
@@ -170,10 +171,10 @@ class Pool:
             raise DatabaseDown(str(error)) from None
 
     def _all_ready(self, faulted: Callable[[str, str], None], patient: bool) -> bool:
-        for station in self.stations:
+        for station, ready in zip(self.stations, _readying(self.stations), strict=True):
             name = station.board.name
             try:
-                station.ready()
+                ready()
             except BadBuild as error:
                 self._bad_builds[station.kind.name] = str(error)
                 self.hand_back()
@@ -207,3 +208,14 @@ class Pool:
         finally:
             if self._ledger:
                 self._ledger.close()
+
+
+def _readying(stations: list[Station]) -> list[Callable[[], None]]:
+    """A call for each that raises unless it is ready. Several are made ready side by side.
+
+    A build is installed on one at a time, so that a bad one can't wreck them all.
+    """
+    if len(stations) == 1 or any(station.kind.driver.install for station in stations):
+        return [station.ready for station in stations]
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        return [threads.submit(station.ready).result for station in stations]

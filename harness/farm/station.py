@@ -22,6 +22,9 @@ from harness.npu.where import Where
 if TYPE_CHECKING:
     from harness.target.base import Target
 
+AT_ONCE = 16
+"""How many boards one process works on side by side."""
+
 
 class BadBuild(HarnessError):
     """The driver build under test breaks a board that was healthy."""

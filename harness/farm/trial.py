@@ -84,6 +84,7 @@ class Trial:
             for source, text in logs.texts.items():
                 self._check.attach(f"{target.name} {source}.log", text)
             faults += logs.faults
+            self._check.gaps += [gap for gap in logs.gaps if gap not in self._check.gaps]
         return [line for line in faults if CRASH.search(line) or not self._provokes_fault]
 
     def _excuse(

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from harness.target.base import Target
 
 POOL = pytest.StashKey["Pool"]()
+SAYING = threading.Lock()
 
 
 @pytest.fixture
@@ -131,7 +132,7 @@ def _end_with(controller: int) -> None:
 
 
 def _say(config: pytest.Config, text: str) -> None:
-    with uncaptured(config):
+    with SAYING, uncaptured(config):
         print(f"\n{redact(text)}", file=sys.stderr, flush=True)
 
 
