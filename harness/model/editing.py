@@ -42,11 +42,11 @@ def unpack(model: Model) -> Any:
 
 def pack(tree: Any, name: str = "model") -> Model:
     # The builder grows by doubling and copying, so it starts with room for the buffers.
-    builder = flatbuffers.Builder(
-        ROOM_FOR_TABLES + sum(buffer.data.size for buffer in tree.buffers)
-    )
+    size = ROOM_FOR_TABLES + sum(buffer.data.size for buffer in tree.buffers)
+    builder = flatbuffers.Builder(size)
     builder.Finish(tree.Pack(builder), file_identifier=b"TFL3")
-    return Model(builder.Output(), name)
+    used = memoryview(builder.Bytes)[builder.Head() :]  # Output() would be one more copy.
+    return Model(bytes(used), name)
 
 
 class AlignedBuffer:
