@@ -67,3 +67,14 @@ def test_an_oops_fails_the_check_during_which_it_was_logged(tmp_path):
     assert statuses == {"test_oops": "failed", "test_next": "passed"}
     attachments = (tmp_path / "artifacts/latest/allure-results").glob("*attachment*")
     assert any(b"Oops" in file.read_bytes() for file in attachments)
+
+
+def test_a_check_that_could_not_read_the_kernel_log_says_so(tmp_path):
+    (tmp_path / "test_own.py").write_text("def test_ping(target): target.check_health()")
+    with rig(abi="mainline") as board:
+        (board.root / "dev/kmsg").unlink()
+        done = harness(*RUN, "test_own.py", "--farm", board.farm.farm_file, cwd=tmp_path)
+    [check] = checks(tmp_path)
+    [gap] = check["gaps"]
+    assert gap.startswith("a fault in the kernel log of ssh-1 would go unseen: can't read")
+    assert "could not judge everything" in done.stdout
