@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -36,6 +37,7 @@ DEEPLAB = "deeplabv3_mnv2_dm05_pascal_quant"
 LITERT, MICRO = "LiteRT reference", "tflite-micro"
 ONE_INFERENCE = """
 import sys
+from functools import partial
 from pathlib import Path
 from harness.emulator import Emulator
 from harness.model import Model
@@ -226,13 +228,22 @@ def built_models() -> Iterator[Figure]:
     yield versus("a stride of 4", stem, U55, 4, speedup=3)
     for name, (npu, recipe) in SMALL_JOBS.items():
         yield versus(name, made(name, recipe), npu, 50, speedup=2)
+    yield from many_partitions()
+
+
+def many_partitions() -> Iterator[Figure]:
+    """The CPU's operators run in a child process, whose time only the wall clock sees."""
     split = made("partitions", partitions)
-    job = emulated(split, U55)
+    executor = Executor(compile_model(split, U55), Emulator(U55))
+    in_a_check = partial(executor.run, [array.tobytes() for array in vectors(split)[0].inputs])
+    in_a_row = emulated(split, U55)
     for _ in range(100):
-        job()
-    # The CPU's operators run in a child process, whose time only the wall clock sees.
-    ours, theirs = steady_ms(job, litert(split), repeats=4, clock=time.perf_counter)
-    yield Figure(f"16 partitions, after 100 inferences, {U55}", ours, "ms", theirs, LITERT, 2)
+        in_a_row()
+    *times, theirs = steady_ms(
+        in_a_check, in_a_row, litert(split), repeats=4, clock=time.perf_counter
+    )
+    for how, ours in zip(("in a check", "after 100 inferences in a row"), times, strict=True):
+        yield Figure(f"16 partitions, {how}", ours, "ms", theirs, LITERT, speedup=2)
 
 
 def public_models() -> Iterator[Figure]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import zip_longest
 
 import click
 
@@ -11,6 +10,7 @@ from harness.analysis.advisor import Analysis, Change
 from harness.analysis.placement import Estimates, Placed
 from harness.analysis.report import Report
 from harness.analysis.tosa import Tosa
+from harness.wording import padded
 
 METRICS = {
     "cpu_operators": "Operators on the CPU",
@@ -119,19 +119,11 @@ def _tosa(tosa: Tosa) -> Iterator[str]:
 
 def _table(words: list[str], figures: list[str], rows: list[list[str]]) -> None:
     """`words` and `figures` are the titles of the columns that align left and right."""
-    titles = words + figures
-    widths = [max(map(len, column)) for column in zip_longest(titles, *rows, fillvalue="")]
-
-    def padded(row: list[str]) -> list[str]:
-        return [
-            _printable(cell).ljust(width) if i < len(words) else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=False))
-        ]
-
-    click.secho("\n" + "  ".join(padded(titles)).rstrip(), bold=True)
-    for row in rows:
-        cells = [_coloured(cell) for cell in padded(row)]
-        click.echo("  ".join(cells).rstrip())
+    printable = [[_printable(cell) for cell in row] for row in rows]
+    titles, *body = padded([words + figures, *printable], len(words))
+    click.secho("\n" + "  ".join(titles).rstrip(), bold=True)
+    for cells in body:
+        click.echo("  ".join(map(_coloured, cells)).rstrip())
 
 
 def _coloured(cell: str) -> str:

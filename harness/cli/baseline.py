@@ -11,6 +11,7 @@ import click
 from harness.cli.options import shared_options
 from harness.config.options import Options
 from harness.errors import UsageError
+from harness.wording import columns, counted
 
 if TYPE_CHECKING:
     from harness.config.baselines import Thresholds
@@ -52,19 +53,18 @@ def command(run: Path | None, options: Options, yes: bool, accept_slower: bool) 
 
 def _show(updates: list[Update], thresholds: Thresholds) -> int:
     """Gives the number of figures that are slower."""
-    from harness.results import summary
 
     rows = [(update.subject, row) for update in updates for row in update.rows(thresholds)]
     cells = [
         (*subject, row.figure, row.old, row.new, row.change, "SLOWER" if row.slower else "")
         for subject, row in rows
     ]
-    click.echo("\n".join(summary.columns([HEADINGS, *cells], words=4)))
+    click.echo("\n".join(columns([HEADINGS, *cells], words=4)))
     for update in updates:
         if not update.verified:
             click.echo(f"The outputs of {update.subject} had nothing to be compared with.")
     if slower := sum(row.slower for _, row in rows):
-        count = summary.counted(slower, "figure")
+        count = counted(slower, "figure")
         click.echo(f"SLOWER than the baseline allows: {count}. Once accepted, that would pass.")
     return slower
 

@@ -25,12 +25,12 @@ from harness.errors import (
     HarnessError,
     LinkError,
 )
-from harness.farm import status
 from harness.farm.lease import DEFAULT_WAIT, Lease, NoBoard, Say, patiently, request_for, take
 from harness.farm.ledger import Ledger
 from harness.farm.recovery import BoardDown, can_recover
 from harness.farm.station import AT_ONCE, BadBuild, Station
 from harness.target.host import CommandFailed
+from harness.wording import listing
 
 TRIES = 3
 """How many faults of a passing sort a run puts up with in readying one board."""
@@ -133,7 +133,7 @@ class Pool:
                 return [sorted(slot, key=lambda board: board in avoid) for slot in usable]
             times, reasons = zip(*(aside[b] for b in short[0] if b in aside), strict=True)
             if min(times) >= deadline:
-                raise NoBoard(status.listing(reasons))
+                raise NoBoard(listing(reasons))
             time.sleep(min(times) - now)
 
     def _take(self, need: Need, slots: list[list[str]], deadline: float) -> None:
@@ -143,7 +143,7 @@ class Pool:
             kinds = {kind.name for kind in need.kinds}
             aside = [b for b in self._selection.boards if b.kind in kinds and b.name in self._aside]
             reasons = [str(error), *(self._aside[board.name][1] for board in aside)]
-            raise NoBoard(status.listing(reasons)) from None
+            raise NoBoard(listing(reasons)) from None
         for name, kind in zip(self._lease.boards, need.kinds, strict=True):
             station = Station(self._selection.farm.boards[name], kind, self._lease, self._say)
             self.stations.append(self._held.enter_context(station))

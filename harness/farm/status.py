@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from harness.config.board import Board
 from harness.farm.queue import Queue, Request
+from harness.wording import listing
 
 VERSION = 1
-LISTED = 8
 
 
 def span(seconds: float) -> str:
@@ -20,11 +20,6 @@ def span(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds // 60} min"
     return f"{seconds // 3600} h" if seconds < 2 * 86400 else f"{seconds // 86400} days"
-
-
-def listing(parts: Sequence[str], between: str = "; ") -> str:
-    more = [f"and {len(parts) - LISTED} more"] if len(parts) > LISTED else []
-    return between.join([*parts[:LISTED], *more])
 
 
 def obstacles(queue: Queue, request: Request) -> str:

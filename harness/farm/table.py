@@ -3,7 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from harness.farm.status import listing, span
+from harness.farm.status import span
+from harness.wording import columns, listing
 
 
 def lines(farm: dict[str, Any]) -> list[str]:
@@ -53,7 +54,4 @@ def _with(who: str, purpose: str | None) -> str:
 
 
 def _aligned(heading: tuple[str, ...], rows: list[Any]) -> list[str]:
-    """One line a row, for grep. A table library takes a second over 500 boards."""
-    table = [heading, *([cell or "-" for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return columns([heading, *([cell or "-" for cell in row] for row in rows)], len(heading))

@@ -15,6 +15,7 @@ from harness.qualify.slot import Slot, checks_of
 from harness.results import summary
 from harness.results.regression import tracked
 from harness.results.run import Run
+from harness.wording import counted
 
 
 def conclude(
@@ -58,12 +59,12 @@ def verdict_of(found: Iterable[Finding]) -> Verdict:
 def _counted_findings(found: list[Finding]) -> Iterator[str]:
     counts = Counter(finding.effect for finding in found)
     if counts["fails"]:
-        yield summary.counted(counts["fails"], "failure")
+        yield counted(counts["fails"], "failure")
     if counts["lacks"]:
-        yield f"{summary.counted(counts['lacks'], 'requirement')} not shown"
+        yield f"{counted(counts['lacks'], 'requirement')} not shown"
     waived = ("earlier failure" if f.attempt else "failure" for f in found if f.effect == "waived")
     for noun, count in Counter(waived).items():
-        yield f"{summary.counted(count, noun)} waived"
+        yield f"{counted(count, noun)} waived"
     allowed = dict.fromkeys(finding.excuse for finding in found if finding.effect == "allowed")
     if allowed:
         checks = {f.check for f in found if f.effect == "allowed" and f.check}
@@ -78,9 +79,9 @@ def _caveats(record: Qualification, brief: Brief, slots: list[Slot]) -> Iterator
         return
     checks = checks_of(slots)
     if failing := {c.id for c in checks if c.xfail is not None and c.status == "skipped"}:
-        yield summary.counted(len(failing), "expected failure")
+        yield counted(len(failing), "expected failure")
     if steps := max((check.tolerance or 0 for check in checks), default=0):
-        yield f"outputs may be {summary.counted(steps, 'step')} off"
+        yield f"outputs may be {counted(steps, 'step')} off"
     limits, usual = brief.thresholds, Thresholds()
     widened = limits.counts > usual.counts or limits.latency > usual.latency
     if widened and any(map(tracked, checks)):
@@ -130,7 +131,7 @@ def _list_leniency(record: Qualification, brief: Brief, slots: list[Slot]) -> No
     checks = checks_of(slots)
     tolerances = Counter((c.model or c.id, c.tolerance) for c in checks if c.tolerance)
     record.tolerances = [
-        Listed(subject, f"{summary.counted(steps, 'step')}, in {summary.counted(count, 'check')}")
+        Listed(subject, f"{counted(steps, 'step')}, in {counted(count, 'check')}")
         for (subject, steps), count in sorted(tolerances.items())
     ]
     if any(map(tracked, checks)):

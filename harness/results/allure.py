@@ -12,6 +12,7 @@ import msgspec
 from harness.results import summary
 from harness.results.check import Category, Check, Step
 from harness.results.run import Run
+from harness.wording import counted
 
 RESULTS = "allure-results"
 SINGLE_LABELS = {"parentSuite", "suite", "subSuite", "host", "thread"}
@@ -76,7 +77,7 @@ def write_run(results: Path, run: Run) -> None:
     (results / "categories.json").write_bytes(msgspec.json.encode(CATEGORIES))
     places = Counter(check.place for check in run.checks)
     facts = {
-        place: f"{summary.counted(places[place], 'check')} {caveat}"
+        place: f"{counted(places[place], 'check')} {caveat}"
         for place, caveat in summary.STAND_INS.items()
         if places[place]
     }

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.results import summary
+from harness.wording import counted
 
 PLOT_WIDTH, PLOT_HEIGHT = 400, 44
 
@@ -55,6 +56,6 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(summary=summary, plot=plot)
+    templates.globals.update(summary=summary, counted=counted, plot=plot)
     templates.filters.update(moment=_moment, whole="{:,.0f}".format)
     return templates

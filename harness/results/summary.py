@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.results.check import Check
 from harness.results.regression import NO_BASELINE
 from harness.results.run import Run
+from harness.wording import columns, counted
 
 STATUSES = ("passed", "failed", "broken", "skipped")
 HEADINGS = ("Kind", "Ran on", *(status.capitalize() for status in STATUSES))
@@ -86,22 +87,11 @@ def totals(run: Run) -> str:
     return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no check ran"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def table(run: Run) -> list[str]:
     """With no column for a status that no check has."""
     counts = run.counts()
     wanted = (True, True, *(counts[status] for status in STATUSES))
     return columns([list(compress(row, wanted)) for row in (HEADINGS, *rows(run))], words=2)
-
-
-def columns(lines: Sequence[Sequence[str]], words: int) -> list[str]:
-    """Some columns of words, then columns of numbers. Every run ends so, and rich loads slowly."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    layout = "  ".join(f"{{:{'<' if i < words else '>'}{w}}}" for i, w in enumerate(widths))
-    return [layout.format(*line).rstrip() for line in lines]
 
 
 def markdown(run: Run, changes: Sequence[str] = ()) -> str:
