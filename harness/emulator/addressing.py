@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +85,13 @@ def footprint(fm: FeatureMap) -> Footprint:
     solid = distinct and span.size == fm.nbytes
     packed = solid and steps == sorted(steps)
     return Footprint(span.offset, span.offset + span.size, distinct, solid, packed)
+
+
+def may_overlap_itself(fm: FeatureMap) -> bool:
+    """False only if no two elements share a byte, in a map of any number of tiles."""
+    places = sorted(footprint(fm.one_tile(tile.base, tile.height, tile.width)) for tile in fm.tiles)
+    apart = all(first.end <= second.start for first, second in pairwise(places))
+    return not (apart and all(place.distinct for place in places))
 
 
 @lru_cache(maxsize=1024)

@@ -66,6 +66,11 @@ class FeatureMap(NamedTuple):
         strides = width * depth * size, depth * size, BRICK * size
         return cls(region, dtype, shape, (Tile(0, 0, height, width, base),), *strides, zero_point)
 
+    def one_tile(self, base: int, height: int, width: int) -> "FeatureMap":
+        """A map with the same channels and strides, of that size at that address."""
+        shape = height, width, self.shape[2]
+        return self._replace(shape=shape, tiles=(Tile(0, 0, height, width, base),))
+
 
 class Rounding(Enum):
     NATURAL = auto()

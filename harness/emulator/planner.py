@@ -47,13 +47,14 @@ MOST_TAPS = 1 << 36
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Nearly all that planning makes lives to its end, so looking for garbage only costs time."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Whoever paused it, perhaps another thread, will restart it.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @_collector_paused()

@@ -82,7 +82,7 @@ def scaled_array(array: Array, scale: Scale) -> Array:
     largest = max(-int(array.min()), int(array.max())) * int(np.max(scale.multiplier))
     if largest <= _room(scale):
         return np.asarray(shift_right(array * scale.multiplier, *scale[1:4]))
-    product = np.asarray(array).astype(object) * scale.multiplier
+    product = np.atleast_1d(array).astype(object) * scale.multiplier
     term, less = rounding_terms(*scale[1:4])
     exact = (product - np.where(product < 0, less, 0) + term) >> scale.shift
     return np.array(np.clip(np.array(exact, object), -HUGE, HUGE), INT64)

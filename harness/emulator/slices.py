@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.emulator.addressing import may_overlap_itself
 from harness.emulator.convolution import Layer
 from harness.emulator.operations import BRICK, FeatureMap
 from harness.emulator.stage import Stage
@@ -24,6 +25,7 @@ def joined_slices(first: Layer, second: Layer) -> Layer | None:
         or one.table is not other.table
         or one.output.rearranges
         or one.output._replace(ofm=other.output.ofm, channels=other.output.channels) != other.output
+        or may_overlap_itself(ofm)  # Then the second slice must be written after the first.
     ):
         return None
     scale = one.scale._replace(

@@ -7,12 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from harness.emulator.addressing import extent, footprint
+from harness.emulator.addressing import extent, may_overlap_itself
 from harness.emulator.operations import (
     Convolution,
     FeatureMap,
     Operation,
-    Shape,
     Tile,
     Upscale,
     Windowed,
@@ -98,10 +97,10 @@ def _grid(pixel: Windowed, bases: Bases) -> Windowed | None:
     ]
     if bases != expected or min(down, across) < 1:
         return None
-    window, shape = pixel.window._replace(stride=(down, across)), (height, width, ofm.shape[2])
-    ifm = _resized(ifm, ifm_base, window.ifm_shape(shape, ifm.shape[2]))
-    ofm = _resized(ofm, ofm_base, shape)
-    if not (footprint(ifm).distinct and footprint(ofm).distinct):
+    window = pixel.window._replace(stride=(down, across))
+    ifm = ifm.one_tile(ifm_base, window.extent(0, height), window.extent(1, width))
+    ofm = ofm.one_tile(ofm_base, height, width)
+    if may_overlap_itself(ifm) or may_overlap_itself(ofm):
         return None
     return pixel._replace(ifm=ifm, window=window, output=pixel.output._replace(ofm=ofm))
 
@@ -152,10 +151,6 @@ def _base(fm: FeatureMap) -> int:
 
 def _moved(span: Span, distance: int) -> Span:
     return Span(span.region, span.offset + distance, span.size)
-
-
-def _resized(fm: FeatureMap, base: int, shape: Shape) -> FeatureMap:
-    return fm._replace(shape=shape, tiles=(Tile(0, 0, shape[0], shape[1], base),))
 
 
 def _hull(first: Span, second: Span) -> Span:

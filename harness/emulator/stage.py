@@ -45,4 +45,7 @@ class Stage(NamedTuple):
         low, high = limits(ofm.dtype)
         if value.low < low or value.high > high:
             return Value.of(value.tape, value.plain(ofm.dtype))
+        if abs(value.offset) > 2 * (high - low):
+            # Later sums leave the offset out, so a far one would make them too large to be exact.
+            return Value(value.tape, value.plain(ofm.dtype), value.low, value.high)
         return value

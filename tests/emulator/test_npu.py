@@ -10,6 +10,8 @@ from ethosu import mlw_codec
 
 from harness.emulator import Emulator
 from harness.emulator.blas import OneThread
+from harness.emulator.plan import Block
+from harness.emulator.planner import make_plan
 from harness.errors import DriverError, Hang, NpuFault, Unsupported, WrongNpu
 from harness.npu import pmu
 from harness.npu.interfaces import Span
@@ -153,6 +155,17 @@ def test_the_garbage_collector_runs_again_after_a_refusal():
     with pytest.raises(NpuFault):
         Job(U55, b"\x04\0\0\0").run()
     assert gc.isenabled()
+
+
+def test_the_garbage_collector_runs_after_another_threads_pause_ends(monkeypatch):
+    """That pause ends just after this thread has found the collector off."""
+    monkeypatch.setattr(gc, "isenabled", lambda: False)
+    try:
+        make_plan(Block(assemble()), U55, {}, None, float("inf"))
+        monkeypatch.undo()
+        assert gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def counted(job, *names):
