@@ -12,7 +12,7 @@ from harness.emulator.requantize import FloatScale, float_scale, narrowed, repea
 from harness.emulator.scaling import scaled
 from harness.emulator.stage import Stage
 from harness.emulator.tape import Tape, strided
-from harness.emulator.tiny import Families, Tiny, tiny
+from harness.emulator.tiny import Families, Tiny, as_tiny
 from harness.emulator.values import FLOAT32, FLOAT64, INT64, SAFE_IN_FLOAT32, Value, wide_enough
 from harness.emulator.windows import padded, patches
 
@@ -34,48 +34,48 @@ class Layer(NamedTuple):
     weights: Array
     depthwise: bool
     stage: Stage
-    constants: object = None
+    constants_key: object = None
     """Equal for layers that have the same weights and scales, unless it is None."""
 
 
 class Convolver:
     def __init__(self, tape: Tape) -> None:
         self._families = Families(tape)
-        self._known: dict[object, Tiny] = {}
-        """A recurrent network repeats its layers at each time step."""
+        self._tiny_layers: dict[object, Tiny] = {}
+        """Made only once, since a recurrent network repeats its layers at each time step."""
 
     def convolve(self, ifm: Value, layer: Layer) -> Value:
         """Up to and including the clamp."""
         pixels, bounds = math.prod(layer.stage.output.shape[:2]), layer.stage.bounds
-        key = layer.constants, pixels, bounds, ifm.low, ifm.high, ifm.offset
-        if key in self._known:
-            return self._tiny(ifm, layer, self._known[key])
-        reach, extra = _sums(ifm, layer.weights)
-        scale = layer.stage.scale._replace(bias=layer.stage.scale.bias + extra)
+        key = layer.constants_key, pixels, bounds, ifm.low, ifm.high, ifm.offset
+        if key in self._tiny_layers:
+            return self._by_scaled_weights(ifm, layer, self._tiny_layers[key])
+        reach, offset_bias = _reach_and_bias(ifm, layer.weights)
+        scale = layer.stage.scale._replace(bias=layer.stage.scale.bias + offset_bias)
         if _only_adds(scale, reach):
-            return _biased(ifm, layer, np.asarray(scale.bias), reach).clip(*bounds)
+            return _by_adding_bias(ifm, layer, np.asarray(scale.bias), reach).clip(*bounds)
         dtype = FLOAT32 if reach.max() <= 1 << 24 else FLOAT64
-        if not (fast := float_scale(scale, reach, *bounds)):
+        if not (floats := float_scale(scale, reach, *bounds)):
             return _by_integers(ifm, layer, dtype, scale, int(reach.max()))
         if pixels >= PIXELS_WORTH_NARROWING:
-            fast = narrowed(fast, reach) or fast
+            floats = narrowed(floats, reach) or floats
         elif (pixels == 1 or not layer.depthwise) and (
-            small := tiny(layer.weights, pixels, scale, reach, fast)
+            tiny := as_tiny(layer.weights, pixels, scale, reach, floats)
         ):
-            if layer.constants:
-                self._known[key] = small
-            return self._tiny(ifm, layer, small)
-        return _by_floats(ifm, layer, dtype, fast, fast.result_type)
+            if layer.constants_key:
+                self._tiny_layers[key] = tiny
+            return self._by_scaled_weights(ifm, layer, tiny)
+        return _by_floats(ifm, layer, dtype, floats, floats.result_type)
 
-    def _tiny(self, ifm: Value, layer: Layer, small: Tiny) -> Value:
+    def _by_scaled_weights(self, ifm: Value, layer: Layer, tiny: Tiny) -> Value:
         if ifm.shape[:2] == (1, 1) and layer.window == Window() and not layer.depthwise:
             # A layer that widens its data is a gate, whose results go on to integer arithmetic.
             widens = layer.ifm.dtype.itemsize < layer.stage.output.ofm.dtype.itemsize
-            return self._families.product(ifm.array, small, INT64 if widens else FLOAT64)
-        return _by_floats(ifm, layer._replace(weights=small.weights), FLOAT64, small.scale, FLOAT64)
+            return self._families.product(ifm.array, tiny, INT64 if widens else FLOAT64)
+        return _by_floats(ifm, layer._replace(weights=tiny.weights), FLOAT64, tiny.scale, FLOAT64)
 
 
-def _sums(ifm: Value, weights: Array) -> tuple[Array, Array]:
+def _reach_and_bias(ifm: Value, weights: Array) -> tuple[Array, Array]:
     """For each channel, how far from zero a partial sum can be, and what the IFM's offset adds.
 
     The offset stays out of the sums. It joins the bias, and padding is given the opposite.
@@ -87,12 +87,12 @@ def _sums(ifm: Value, weights: Array) -> tuple[Array, Array]:
 
 
 def _only_adds(scale: Scale, reach: Array) -> bool:
-    """As for sums that stay in the accumulators, and only if float32 holds the results."""
+    """Whether the scale is 1, as in the accumulators, and float32 holds the biased sums."""
     unit = np.all(scale.multiplier == 2.0**scale.shift)
     return bool(unit and (reach + np.abs(scale.bias)).max() <= SAFE_IN_FLOAT32)
 
 
-def _biased(ifm: Value, layer: Layer, bias: Array, reach: Array) -> Value:
+def _by_adding_bias(ifm: Value, layer: Layer, bias: Array, reach: Array) -> Value:
     tape = ifm.tape
     out = tape.new(layer.stage.output.shape, FLOAT32)
     for sums, part in _bands(ifm, layer, FLOAT32, out):

@@ -28,7 +28,7 @@ class Source:
     """A tensor that an operation wrote, or what a region held at the start."""
 
     value: Value | None
-    """Dense."""
+    """Its array is contiguous. None for a region."""
     dtype: np.dtype[Any] = BYTE
     stored: Array | None = None
     region: int | None = None
@@ -101,7 +101,7 @@ class Memory:
             return Value(self.tape, np.zeros(fm.shape, fm.dtype), 0, 0)
         shadow = self.check(fm)
         if first := shadow.first_tag(fm):
-            return self._stretch(first, fm) - fm.zero_point
+            return self._consecutive(first, fm) - fm.zero_point
         return self._tensor(shadow.tags(fm), fm.dtype) - fm.zero_point
 
     def write(self, fm: FeatureMap, value: Value) -> None:
@@ -124,11 +124,11 @@ class Memory:
             return region.start[span.offset : span.offset + span.size].tobytes()
         if first := region.shadow.first_tag(row := _row(span)):
             number, start = divmod(first, 1 << SOURCE_SHIFT)
-            return self._known(self._sources[number], start, start + span.size).tobytes()
+            return self._constant_bytes(self._sources[number], start, start + span.size).tobytes()
         data = np.empty(span.size, BYTE)
         for source, places, offsets in self._by_source(region.shadow.tags(row).ravel()):
             start, end = int(offsets.min()), int(offsets.max()) + 1
-            data[places] = self._known(source, start, end)[offsets - start]
+            data[places] = self._constant_bytes(source, start, end)[offsets - start]
         return data.tobytes()
 
     def written(self, internal: bool) -> list[Span]:
@@ -156,7 +156,7 @@ class Memory:
         self._sources.append(source)
         return len(self._sources) - 1 << SOURCE_SHIFT
 
-    def _known(self, source: Source, start: int, end: int) -> Array:
+    def _constant_bytes(self, source: Source, start: int, end: int) -> Array:
         """Bytes that the plan takes as constants. In a writable region, that is an assumption."""
         stored = source.bytes()
         if not self.tape.is_variable(stored):
@@ -167,7 +167,7 @@ class Memory:
         self.assumptions.append((Span(source.region, start, end - start), found.tobytes()))
         return found
 
-    def _stretch(self, first: int, fm: FeatureMap) -> Value:
+    def _consecutive(self, first: int, fm: FeatureMap) -> Value:
         """A map whose tags count up from `first`."""
         number, offset = divmod(first, 1 << SOURCE_SHIFT)
         source, size = self._sources[number], fm.dtype.itemsize

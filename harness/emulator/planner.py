@@ -162,14 +162,15 @@ class Planner:
         weights = self._decode(encoded)
         _check_taps(weights.size * math.prod(output.shape[:2]))
         stage = self._stage(output)
-        constants = id(weights), id(stage.scale) if output.channels else stage.scale
-        layer = Layer(ifm, window, weights, depthwise, stage, constants)
-        merged = self._waiting and joined_slices(self._waiting, layer)
-        if not merged:
+        key = id(weights), (id(stage.scale) if output.channels else stage.scale)
+        layer = Layer(ifm, window, weights, depthwise, stage, key)
+        joined = self._waiting and joined_slices(self._waiting, layer)
+        if not joined:
             self.flush()
-        self._waiting = merged or layer
+        self._waiting = joined or layer
 
     def _flush_if_it_writes(self, *spans: Span) -> None:
+        """Run the waiting convolution now, if its output overlaps any of these."""
         if self._waiting:
             written = extent(self._waiting.stage.output.ofm)
             if any(self.memory.overlap(written, span) for span in spans if span.size):

@@ -59,7 +59,7 @@ def scaled(value: Value, scale: Scale) -> Value:
 
 def _scaled_alike(value: Value, multiplier: int, shift: int, term: int, less: int) -> Value:
     """One scale for all channels allows fewer and narrower steps."""
-    # The change grows with the distance from zero, so the ends show if there is any.
+    # If it changes neither bound, it changes nothing: any change grows away from zero.
     if all(n * multiplier + term - less * (n < 0) >> shift == n for n in (value.low, value.high)):
         return value
     common = min((multiplier & -multiplier).bit_length() - 1, shift) if multiplier else 0

@@ -42,6 +42,8 @@ def stacked(operations: Iterable[Operation], overlap: Overlap) -> Iterator[Opera
 
 
 class Run:
+    """Operations in a row that can all read their inputs before any of them writes."""
+
     def __init__(self, first: Windowed) -> None:
         self._first, self._pattern = first, _pattern(first)
         self._bases: Bases = [(_base(first.output.ofm), _base(first.ifm))]
@@ -56,7 +58,7 @@ class Run:
         for span in _moved(extent(first.ifm), ifm - first_ifm), *_constants(first):
             if overlap(self._written, span):
                 return False
-        self._written = _hull(self._written, _moved(extent(first.output.ofm), ofm - first_ofm))
+        self._written = _covering(self._written, _moved(extent(first.output.ofm), ofm - first_ofm))
         self._bases.append((ofm, ifm))
         return True
 
@@ -64,7 +66,7 @@ class Run:
         first, bases = self._first, self._bases
         if len(bases) == 1:
             yield first
-        elif whole := _grid(first, sorted(bases)):
+        elif whole := _from_pixels(first, sorted(bases)):
             yield whole
         else:
             elements = max(math.prod(first.ifm.shape), math.prod(first.output.shape))
@@ -73,7 +75,7 @@ class Run:
                 yield _stack(first, bases[start : start + most])
 
 
-def _grid(pixel: Windowed, bases: Bases) -> Windowed | None:
+def _from_pixels(pixel: Windowed, bases: Bases) -> Windowed | None:
     """The operation that Vela cut up, if these are its pixels in order."""
     ifm, ofm = pixel.ifm, pixel.output.ofm
     if ofm.shape[:2] != (1, 1) or pixel.window.pads or min(ifm.stride_y, ifm.stride_x) <= 0:
@@ -106,7 +108,7 @@ def _grid(pixel: Windowed, bases: Bases) -> Windowed | None:
 
 
 def _stack(first: Windowed, bases: Bases) -> Windowed:
-    """One below the other, wherever they lie."""
+    """One operation, whose maps are those of the run, one below the other."""
     stride = first.ifm.shape[0] // first.output.shape[0], first.window.stride[1]
     return first._replace(
         ifm=_rows(first.ifm, [ifm for _, ifm in bases]),
@@ -153,7 +155,7 @@ def _moved(span: Span, distance: int) -> Span:
     return Span(span.region, span.offset + distance, span.size)
 
 
-def _hull(first: Span, second: Span) -> Span:
+def _covering(first: Span, second: Span) -> Span:
     start = min(first.offset, second.offset)
     end = max(first.offset + first.size, second.offset + second.size)
     return Span(first.region, start, end - start)

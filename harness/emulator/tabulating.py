@@ -67,14 +67,14 @@ class Tabulator:
         few = index.array.size <= FEW and self._tape.is_variable(index.array)
         if not few or abs(index.low) > size:
             return index.look_up(table, index.low)
-        # Indices wrap, so a rotated table saves a subtraction, and a wide one saves a cast.
-        # Bytes mostly go on to a convolution, which casts them anyway.
+        # Indices wrap, so rotating the table saves subtracting the lowest. Entries in int64 save
+        # a later cast, but not bytes: those mostly go on to a convolution, which wants floats.
         if (table, index.low) not in self._rotated:
             rotated = np.roll(table.array, index.low)
             dtype = rotated.dtype if rotated.itemsize == 1 else INT64
             self._rotated[table, index.low] = self._tape.kept(rotated, [size], dtype)
         found = table.viewed(self._tape.take(self._rotated[table, index.low], index.plain(INT64)))
-        found.narrower = lambda low, high: self._look_up(self._clipped(table, low, high), index)
+        found.reclip = lambda low, high: self._look_up(self._clipped(table, low, high), index)
         return found
 
     def _table(

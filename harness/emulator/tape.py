@@ -47,19 +47,19 @@ class Call(NamedTuple):
 
 class Tape:
     def __init__(self) -> None:
-        self._void = mmap.mmap(-1, 1 << 20)
+        self._untouched = mmap.mmap(-1, 1 << 20)
         self._buffers: dict[int, Array] = {}
         self._regions: dict[int, int] = {}
         self._calls: list[Call] = []
-        self._later: list[tuple[int, Callable[[], None]]] = []
+        self._deferred: list[tuple[int, Callable[[], None]]] = []
         self._kept: dict[Hashable, Call] = {}
         self._constants: dict[object, Array] = {}
 
     def new(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         _check_size(size := math.prod(shape) * np.dtype(dtype).itemsize)
-        if size > len(self._void):
-            self._void = mmap.mmap(-1, 1 << size.bit_length())
-        buffer: Array = np.ndarray(shape, dtype, self._void)
+        if size > len(self._untouched):
+            self._untouched = mmap.mmap(-1, 1 << size.bit_length())
+        buffer: Array = np.ndarray(shape, dtype, self._untouched)
         self._buffers[id(buffer)] = buffer
         return buffer[...]  # So that every variable has its buffer as its base.
 
@@ -95,9 +95,9 @@ class Tape:
         buffers = [id(each.base) for each in arguments if self.is_variable(each)]
         self._calls.append(Call(function, arguments, buffers))
 
-    def later(self, record: Callable[[], None]) -> None:
-        """Keep this place for the calls that `record` makes when the tape is finished."""
-        self._later.append((len(self._calls), record))
+    def defer(self, record: Callable[[], None]) -> None:
+        """Run `record` when the tape is finished, and put its calls at this place."""
+        self._deferred.append((len(self._calls), record))
 
     def apply(
         self, function: Callable[..., object], shape: Sequence[int], dtype: DTypeLike, *inputs: Any
@@ -144,7 +144,7 @@ class Tape:
         self.call(copy, source, out)
 
     def finish(self) -> Steps:
-        self._fill_kept_places()
+        self._record_deferred()
         calls, last_uses = self._needed_calls()
         setup = [call for call in self._kept.values() if call.buffers[0] in last_uses]
         offsets, arena_size = self._allocate(setup, calls, last_uses)
@@ -168,14 +168,14 @@ class Tape:
 
         return Steps(operands, list(map(step, setup)), list(map(step, calls)), arena_size)
 
-    def _fill_kept_places(self) -> None:
+    def _record_deferred(self) -> None:
         recorded, self._calls, done = self._calls, [], 0
-        for place, record in self._later:
+        for place, record in self._deferred:
             self._calls += recorded[done:place]
             record()
             done = place
         self._calls += recorded[done:]
-        self._later.clear()
+        self._deferred.clear()
 
     def _view(self, variable: Array, offsets: dict[int, int]) -> View:
         buffer = self._buffers[key := id(variable.base)]

@@ -26,21 +26,25 @@ MOST_CHANNELS = 256
 
 @dataclass(frozen=True, eq=False)
 class Tiny:
+    """A layer whose weights have been multiplied by its scale."""
+
     weights: Array
     scale: FloatScale
     """Its slope is 1."""
 
 
-def tiny(weights: Array, pixels: int, scale: Scale, reach: Array, fast: FloatScale) -> Tiny | None:
+def as_tiny(
+    weights: Array, pixels: int, scale: Scale, reach: Array, floats: FloatScale
+) -> Tiny | None:
     """Only if float64 holds every partial sum times its channel's multiplier."""
     if (
         weights.size * (pixels + FETCH_PIXELS) > MOST_MACS
-        or max(-fast.low, fast.high) > SAFE_IN_FLOAT32
+        or max(-floats.low, floats.high) > SAFE_IN_FLOAT32
         or (reach.astype(float) * scale.multiplier).max() >= 2.0**53
     ):
         return None
-    unit = np.ones_like(fast.slope)
-    return Tiny(weights * fast.slope[..., None, None], fast._replace(slope=unit))
+    unit = np.ones_like(floats.slope)
+    return Tiny(weights * floats.slope[..., None, None], floats._replace(slope=unit))
 
 
 @dataclass(eq=False)
@@ -51,28 +55,33 @@ class Family:
     out: Array
     members: list[Tiny] = field(default_factory=list)
     used: int = 0
+    """How many of the channels in `out` the members have taken."""
 
 
 class Families:
-    """A family's steps stand where its first member came, and are recorded when all are known."""
+    """A family's product is recorded once all its members are known, but runs at the first.
+
+    That is safe because a variable never changes after the operation that makes it.
+    """
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._open: dict[Hashable, Family] = {}
+        self._latest: dict[Hashable, Family] = {}
         self._all: list[Family] = []
         self._results: dict[Family, Array] = {}
+        """Each family's row of the one product that serves its whole series."""
         self._joined: dict[tuple[Tiny, ...], Tiny] = {}
 
     def product(self, source: Array, layer: Tiny, dtype: Any) -> Value:
         scale, depth = layer.scale, len(layer.weights)
-        pixel = id(source.base), address(source), _form(source)
+        pixel = id(source.base), address(source), _layout(source)
         key = pixel, dtype, scale.second_slope is None, scale.low, scale.high, scale.offset
-        family = self._open.get(key)
+        family = self._latest.get(key)
         if not family or family.used + depth > len(family.out):
             out = self._tape.new([max(MOST_CHANNELS, depth)], dtype)
-            family = self._open[key] = Family(source, out)
+            family = self._latest[key] = Family(source, out)
             self._all.append(family)
-            self._tape.later(partial(self._record, family))
+            self._tape.defer(partial(self._record, family))
         family.members.append(layer)
         family.used += depth
         out = family.out[None, None, family.used - depth : family.used]
@@ -93,12 +102,12 @@ class Families:
 
     @cached_property
     def _series(self) -> dict[Family, list[Family]]:
-        """Each family with those of the same members, if they read evenly spaced pixels."""
+        """For each family, all that apply the same layers to evenly spaced pixels of a tensor."""
         groups: dict[Hashable, list[Family]] = defaultdict(list)
         for family in self._all:
             source = family.source
             if self._tape.is_variable(source):
-                key = id(source.base), _form(source), family.out.dtype, *family.members
+                key = id(source.base), _layout(source), family.out.dtype, *family.members
                 groups[key].append(family)
         found: dict[Family, list[Family]] = {}
         for group in groups.values():
@@ -122,5 +131,5 @@ class Families:
         return self._joined[members]
 
 
-def _form(array: Array) -> Hashable:
+def _layout(array: Array) -> Hashable:
     return array.dtype, array.shape, array.strides

@@ -52,8 +52,8 @@ class Value:
     low: int
     high: int
     offset: int = 0
-    narrower: Callable[[int, int], Value] | None = None
-    """Makes it again within narrower bounds, where that takes no more steps than it did."""
+    reclip: Callable[[int, int], Value] | None = None
+    """Does `clip` for free, by redoing the clamp or the lookup that made this value."""
 
     __array_ufunc__ = None
 
@@ -130,8 +130,8 @@ class Value:
         low, high = min(max(self.low, low), high), min(max(self.high, low), high)
         if low == high:
             return Value.of(self.tape, low)
-        if self.narrower:
-            return self.narrower(low, high)
+        if self.reclip:
+            return self.reclip(low, high)
         bounds = (self.tape.constant(end - self.offset, self.array.dtype) for end in (low, high))
         array = self.tape.apply(clip, self.shape, self.array.dtype, self.array, *bounds)
         return Value(self.tape, array, low, high, self.offset, self.clip)
