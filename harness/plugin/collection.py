@@ -71,22 +71,28 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
 def _is_in_default_set(item: pytest.Item, asked_for: list[Path]) -> bool:
     if item.get_closest_marker("full"):
         return False
-    if all(mark.kwargs["when"](item) for mark in item.iter_markers("applies")):
-        return True
-    return any(item.path.resolve().is_relative_to(path) for path in asked_for)
+    return _applies(item) or any(item.path.resolve().is_relative_to(path) for path in asked_for)
+
+
+def _applies(item: pytest.Item) -> bool:
+    return all(mark.kwargs["when"](item) for mark in item.iter_markers("applies"))
 
 
 def driver_proofs(checks: list[pytest.Item]) -> list[pytest.Item]:
-    """Whatever runs with a driver build, the proof that the build was in use runs too."""
+    """Whatever runs with a driver build, the proof that the build was in use runs too.
+
+    So do the build's own test programs in a qualification, whichever suites its plan names.
+    """
     kinds = [kind for check in checks if (kind := kind_of(check)) and kind.driver.files]
     if not kinds or session(checks[0].config).selection.target == "emulator":
         return []
     module = pytest_pycollect_makemodule(SUITES / PROOF[0], checks[0].session)
     assert module
     present = {check.nodeid for check in checks}
+    qualifying = module.config.pluginmanager.has_plugin("harness.plugin.qualifying")
     return [
         item
         for item in module.collect()
-        if isinstance(item, pytest.Function) and item.originalname == PROOF[1]
-        if kind_of(item) in kinds and item.nodeid not in present
+        if isinstance(item, pytest.Function) and (qualifying or item.originalname == PROOF[1])
+        if kind_of(item) in kinds and _applies(item) and item.nodeid not in present
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from harness.config import baselines, models
 from harness.config.baselines import Thresholds, load_baselines
 from harness.config.board import Board
-from harness.config.farm import farm_path
+from harness.config.farm import farm_path, load_farm
 from harness.config.folders import SUITES
 from harness.config.options import FARM_FILE, Options
 from harness.config.plan import Plan
@@ -56,8 +56,10 @@ class Brief(NamedTuple):
 def load_brief(path: Path, options: Options) -> Brief:
     plan = read(path, Plan)
     listed = _beside(path, models.FILE_NAME)
+    farm = farm_path(options.farm) or _beside(path, FARM_FILE)
+    _check_kinds(path, plan, farm)
     options = options._replace(
-        farm=farm_path(options.farm) or _beside(path, FARM_FILE),
+        farm=farm,
         kind=tuple(plan.kinds),
         model=plan.models or ((listed,) if listed else ()),
         driver=options.driver or plan.driver,
@@ -77,6 +79,14 @@ def load_brief(path: Path, options: Options) -> Brief:
                 f'{selection.path}: boards.{board.name}: this board is virtual; add "virtual: true"'
             )
     return Brief(path.absolute(), plan, selection, suites, thresholds, entries)
+
+
+def _check_kinds(path: Path, plan: Plan, farm: Path | None) -> None:
+    known = load_farm(farm).kinds
+    for name in plan.kinds:
+        if name not in known:
+            where = f"is not in {farm}" if farm else "needs a farm file"
+            raise ConfigError(f'{path}: kinds: "{name}" {where}{suggestion(name, sorted(known))}')
 
 
 def _has_a_virtual_switch(board: Board) -> bool:

@@ -14,10 +14,12 @@ from harness.qualify.record import Earlier, Effect, Finding
 from harness.qualify.slot import Slot, checks_of, has_result
 from harness.results.check import NO_EXPECTED_OUTPUT, Check
 from harness.results.redaction import clean_text
+from harness.results.regression import ACCEPT
 from harness.results.summary import STAND_INS
 
 NOT_RUN = "[NOTRUN]"
 """How pytest marks the reason of an xfail(run=False), which is a skip by another name."""
+MEASURE = "run `harness run suites/performance` on a build that you trust, then `harness baseline`"
 
 
 def furthest(brief: Brief, kind: str, slots: list[Slot]) -> list[Slot]:
@@ -123,7 +125,7 @@ def _lacking(check: Check, deselected: bool) -> str | None:
     if check.status == "broken":
         return f"could not run ({check.category}): {check.headline}"
     if check.status == "skipped" and (check.xfail is None or check.xfail.startswith(NOT_RUN)):
-        return f"skipped: {check.headline}"
+        return f"skipped: {check.headline.replace(ACCEPT, MEASURE)}"
     return None
 
 

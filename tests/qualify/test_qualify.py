@@ -194,6 +194,23 @@ def test_a_module_that_is_edited_during_the_runs_is_a_changed_input(release):
 INSTALL = "mkdir -p $BOARD_ROOT/lib/firmware && cp firmware $BOARD_ROOT/lib/firmware"
 
 
+def test_a_builds_own_tests_count_though_the_plan_leaves_out_the_board_suite(release):
+    release.write("build/firmware", "unit tests fail")
+    driver = {"install": ["sh", "-c", INSTALL], "restore": "true", "tests": {"unit": "false"}}
+    with VirtualFarm(ssh=1, kind={"driver": driver}) as farm:
+        plan = f"kinds: {{{farm.boards[0].kind}: 1}}\nsuites: [checks]\nallow: {{targets: virtual}}"
+        assert release.qualify(plan, f"--farm={farm.farm_file}", "--driver=build") == 1
+    [failure] = release.findings("fails")
+    assert failure.startswith("test_the_drivers_own_program_passes")
+
+
+def test_a_missing_baseline_is_to_be_taken_outside_the_qualification(release):
+    release.write("models.yaml", ONE_MODEL)
+    assert release.qualify("kinds: {npu: 1}\nsuites: [performance]\n" + EMULATOR) == 75
+    [lacking] = release.findings("lacks")
+    assert "there is no baseline; run `harness run suites/performance`" in lacking
+
+
 def test_two_of_three_boards_with_one_dead_and_a_failure_that_stays_with_its_build(release):
     release.write("models.yaml", ONE_MODEL)
     release.write("one/firmware", "one")
@@ -226,7 +243,7 @@ def test_two_of_three_boards_with_one_dead_and_a_failure_that_stays_with_its_bui
     ("plan", "message"),
     [
         ("kinds: {npu: 1}\nsuites: [drivr]", 'did you mean "driver"'),
-        ("kinds: {gpu: 1}\nsuites: [driver]", 'unknown kind "gpu"'),
+        ("kinds: {gpu: 1}\nsuites: [driver]", 'plan.yaml: kinds: "gpu" is not in .*device_farm'),
         ("kinds: {npu: 0}\nsuites: [driver]", "plan.yaml:1: kinds.npu: expected"),
         (PLAN + "waivers: [{check: x, reason: y}]", 'plan.yaml:3: waivers.0: "expires" is missing'),
         (PLAN + "waivers: [{check: x, reason: y, expires: 1/2/27}]", "waivers.0.expires"),
