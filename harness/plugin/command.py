@@ -24,6 +24,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
         args[args.index(path)] = _bundled(path)
     if not paths:
         args += [str(SUITES), *_own_tests(early_config)]
+    # The long style buries the diagnosis under fixtures' values, such as the user's inputs.
+    args.insert(0, "--tb=short")
 
 
 def _own_tests(config: pytest.Config) -> list[str]:

@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+import pytest
+
 from harness.analysis.verdict import WrongOutput
 from harness.driver import load_model
 from harness.model import compile_model, vectors
@@ -58,6 +60,17 @@ def expect(outputs, expected):
     __tracebackhide__ = True
     if not same(outputs, expected):
         raise WrongOutput("the outputs of a built-in model are not the reference's")
+
+
+def expect_bytes(buffer, expected):
+    __tracebackhide__ = True
+    found = bytes(buffer.data())
+    if len(found) != len(expected):
+        pytest.fail(f"the buffer gave {len(found)} bytes, not {len(expected)}")
+    if wrong := [i for i in range(len(found)) if found[i] != expected[i]]:
+        pytest.fail(
+            f"the buffer changed in {len(wrong)} of {len(found)} bytes, first at {wrong[0]}"
+        )
 
 
 @functools.cache

@@ -4,6 +4,8 @@ import pytest
 
 from harness.driver import Buffer, Feature
 
+from .probes import expect_bytes
+
 pytestmark = pytest.mark.needs(Feature.BUFFERS)
 resizes = pytest.mark.needs(Feature.RESIZE)
 
@@ -21,27 +23,28 @@ def filled(device, data):
 # One byte, an odd size inside a cache line, and one just past a page.
 @pytest.mark.parametrize("size", [1, 61, 4097])
 def test_data_comes_back_unchanged(device, size):
-    assert filled(device, pattern(size)).data() == pattern(size)
+    expect_bytes(filled(device, pattern(size)), pattern(size))
 
 
 def test_new_data_replaces_old(device):
     buffer = filled(device, bytes(range(256)))
-    assert buffer.data() == bytes(range(256))
+    expect_bytes(buffer, bytes(range(256)))
     buffer.from_buffer(pattern(256))
-    assert buffer.data() == pattern(256)
+    expect_bytes(buffer, pattern(256))
 
 
 def test_buffers_do_not_overlap(device):
     buffers = [filled(device, pattern(100, seed)) for seed in range(4)]
     for _ in range(2):  # The second pass shows whether touching one disturbed another.
-        assert [buffer.data() for buffer in buffers] == [pattern(100, seed) for seed in range(4)]
+        for seed, buffer in enumerate(buffers):
+            expect_bytes(buffer, pattern(100, seed))
 
 
 def test_file_is_loaded_whole(device, tmp_path):
     (tmp_path / "data").write_bytes(pattern(777))
     buffer = Buffer(device, tmp_path / "data")
-    assert buffer.size() == 777
-    assert buffer.data() == pattern(777)
+    assert buffer.size() == 777, f"a file of 777 bytes gave {buffer.size()}"
+    expect_bytes(buffer, pattern(777))
 
 
 @resizes
@@ -55,7 +58,7 @@ def test_resize_moves_the_window(device):
     buffer = filled(device, pattern(64))
     buffer.resize(20, 44)
     assert (buffer.offset(), buffer.size()) == (44, 20)
-    assert buffer.data() == pattern(64)[44:]
+    expect_bytes(buffer, pattern(64)[44:])
 
 
 @resizes
@@ -65,7 +68,7 @@ def test_clear_empties_the_window_and_keeps_the_bytes(device):
     buffer.clear()
     assert (buffer.offset(), buffer.size()) == (0, 0)
     buffer.resize(64)
-    assert buffer.data() == pattern(64)
+    expect_bytes(buffer, pattern(64))
 
 
 @resizes

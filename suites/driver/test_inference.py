@@ -2,8 +2,9 @@ import pytest
 
 from harness.analysis.verdict import WrongOutput
 from harness.driver import Buffer, Feature, Inference, Status, infer, start_inference
+from harness.model import compare, reference_outputs
 
-from .probes import Probe, expect, same
+from .probes import Probe, expect, expect_bytes, same
 
 
 def test_outputs_equal_the_reference(vectors, verify, entry, record):
@@ -17,17 +18,21 @@ def test_outputs_equal_the_reference(vectors, verify, entry, record):
             verify(vector.inputs, vector.expected, cross_check=number == 0)
 
 
-def test_outputs_follow_the_inputs_and_repeat(vectors, network, entry, record):
+def test_outputs_follow_the_inputs_and_repeat(model, vectors, network, entry, record):
     first, second = vectors[0], vectors[-1]
     before, between, after = (infer(network, v.inputs).outputs for v in (first, second, first))
     if not same(before, after):
         raise WrongOutput("the same inputs gave different outputs")
-    if first.expected is not None and second.expected is not None:
-        if same(before, between) and not same(first.expected, second.expected):
-            raise WrongOutput("other inputs gave the same outputs")
-    elif same(before, between):
+    if not same(before, between):
+        return
+    if second.expected is None:
         # A sure classifier may well answer alike, so this alone convicts nobody.
         record.gaps.append(f"{entry.name} gave the same outputs for different inputs")
+        return
+    # The user's own expected output may be that of an older model, which is no fault of the NPU's.
+    expected = reference_outputs(model, first.inputs)
+    if compare(model, expected, second.expected, 2 * (entry.tolerance or 0)):
+        raise WrongOutput("other inputs gave the same outputs")
 
 
 def test_two_networks_interleave(device, kind):
@@ -43,7 +48,7 @@ def test_inputs_are_left_as_they_were(device, kind):
     light = Probe(device, kind, "light")
     running = start_inference(light.network, light.inputs)
     running.result()
-    assert running.inference.getIfmBuffers()[0].data() == light.inputs[0].tobytes()
+    expect_bytes(running.inference.getIfmBuffers()[0], light.inputs[0].tobytes())
 
 
 @pytest.mark.provokes_fault
@@ -56,7 +61,7 @@ def test_output_that_does_not_fit_is_an_error(device, kind):
     except RuntimeError:
         return  # Refused before it started.
     inference.wait(int(kind.timeouts.inference * 1e9))
-    assert inference.status() in (Status.ERROR, Status.REJECTED)
+    assert inference.status() in (Status.ERROR, Status.REJECTED), "a 1-byte output was accepted"
 
 
 def catch_running(device, kind, interrupt):
@@ -86,7 +91,7 @@ def test_inference_runs_on_after_a_wait_times_out(device, kind):
 def test_cancel_aborts_only_its_own_inference(device, kind):
     probe, cancelled = catch_running(device, kind, Inference.cancel)
     cancelled.inference.wait(int(kind.timeouts.inference * 1e9))
-    assert cancelled.inference.status() == Status.ABORTED
+    assert cancelled.inference.status() == Status.ABORTED, "a cancelled inference ran on"
     expect(infer(probe.network, probe.inputs).outputs, probe.expected)
 
 
@@ -95,7 +100,7 @@ def test_cancel_leaves_an_ended_inference_as_it_is(device, kind):
     light = Probe(device, kind, "light")
     ended = start_inference(light.network, light.inputs)
     ended.result()
-    assert not ended.inference.cancel()
+    assert not ended.inference.cancel(), "an inference that had ended was reported as cancelled"
     expect(ended.result().outputs, light.expected)
 
 
@@ -103,8 +108,9 @@ def test_cancel_leaves_an_ended_inference_as_it_is(device, kind):
 def test_no_handle_is_leaked(device, kind):
     before = device.open_handles()
     light = Probe(device, kind, "light")
-    assert device.open_handles() > before
+    assert device.open_handles() > before, "a new network isn't among the open handles"
     for _ in range(3):
         infer(light.network, light.inputs)
     del light
-    assert device.open_handles() == before
+    leaked = device.open_handles() - before
+    assert not leaked, f"{leaked} handles leaked in 3 inferences"

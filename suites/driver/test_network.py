@@ -10,8 +10,9 @@ pytestmark = pytest.mark.needs(Feature.NETWORKS)
 
 
 def test_sizes_are_the_models(model, network):
-    assert network.getIfmDims() == tuple(tensor.nbytes for tensor in model.inputs)
-    assert network.getOfmDims() == tuple(tensor.nbytes for tensor in model.outputs)
+    found = network.getIfmDims(), network.getOfmDims()
+    sizes = tuple(tuple(tensor.nbytes for tensor in side) for side in (model.inputs, model.outputs))
+    assert found == sizes, f"the inputs and outputs have {found} bytes, but the model's {sizes}"
 
 
 def test_network_outlives_other_networks_of_its_model(device, kind):
@@ -42,7 +43,7 @@ def test_model_for_another_npu_is_rejected(device, kind):
         pass  # Some firmware refuses it at once, and some only when it is run.
     else:
         inference.wait(int(kind.timeouts.inference * 1e9))
-        assert inference.status() in (Status.REJECTED, Status.ERROR)
+        assert inference.status() in (Status.REJECTED, Status.ERROR), "the model was not refused"
     # A refusal counts only from a device that goes on to run the right model.
     light = Probe(device, kind, "light")
     expect(infer(light.network, light.inputs).outputs, light.expected)

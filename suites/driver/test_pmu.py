@@ -20,25 +20,27 @@ def test_counters_agree_with_each_other(vectors, network, record):
         record.figure(name, count, "cycles", estimates)
     if events["MAC_ACTIVE"] > events["NPU_ACTIVE"] and cycles >= EVENT_COUNTER_LIMIT:
         pytest.skip("this inference outlasts the 32-bit event counters")
-    assert events["MAC_ACTIVE"] <= events["NPU_ACTIVE"] <= cycles
-    assert events["NPU_ACTIVE"] > 0
+    macs, active = events["MAC_ACTIVE"], events["NPU_ACTIVE"]
+    assert macs <= active <= cycles, f"{macs} MAC, {active} active and {cycles} cycles in all"
+    assert active > 0, "NPU_ACTIVE counted nothing"
 
 
 def test_more_work_counts_more(device, kind):
     light, heavy = (active_cycles(Probe(device, kind, weight)) for weight in ("light", "heavy"))
-    assert heavy > 2 * light > 0
+    assert heavy > 2 * light > 0, f"a heavy model counted {heavy} cycles, and a light one {light}"
 
 
 def test_macs_are_no_faster_than_the_hardware(device, kind):
     heavy = Probe(device, kind, "heavy")
     busy = infer(heavy.network, heavy.inputs, ["MAC_ACTIVE"]).events["MAC_ACTIVE"]
     sparsity = 2 if kind.accelerator.product is Product.U85 else 1
-    assert busy * kind.accelerator.macs * sparsity >= HEAVY_MACS
+    most = busy * kind.accelerator.macs * sparsity
+    assert most >= HEAVY_MACS, f"{busy} MAC cycles are too few for {HEAVY_MACS} MACs"
 
 
 def test_counters_start_from_zero_for_each_inference(device, kind):
     heavy, light = (active_cycles(Probe(device, kind, weight)) for weight in ("heavy", "light"))
-    assert light < heavy
+    assert light < heavy, f"a light model counted {light} cycles, after a heavy one's {heavy}"
 
 
 def test_cycle_counter_follows_the_work(device, kind):
@@ -52,15 +54,16 @@ def test_bus_carries_at_least_the_output(device, kind):
     ports = ("SRAM", "EXT") if kind.accelerator.product is Product.U85 else ("AXI0", "AXI1")
     heavy = Probe(device, kind, "heavy")
     result = infer(heavy.network, heavy.inputs, [f"{p}_WR_DATA_BEAT_WRITTEN" for p in ports])
-    assert sum(result.events.values()) * WIDEST_BUS_BYTES >= result.outputs[0].nbytes
+    beats, size = sum(result.events.values()), result.outputs[0].nbytes
+    assert beats * WIDEST_BUS_BYTES >= size, f"{beats} bus writes are too few for {size} bytes"
 
 
 def test_counts_come_in_the_order_asked_for(device, kind):
     heavy = Probe(device, kind, "heavy")
     for order in (["NPU_ACTIVE", "ECC_DMA"], ["ECC_DMA", "NPU_ACTIVE"]):
         events = infer(heavy.network, heavy.inputs, order).events
-        assert events["NPU_ACTIVE"] > 0
-        assert not events["ECC_DMA"]
+        assert not events["ECC_DMA"], f"an event that never happens was counted: {events}"
+        assert events["NPU_ACTIVE"], f"NPU_ACTIVE counted nothing: {events}"
 
 
 @pytest.mark.needs(Feature.NETWORKS)
@@ -74,7 +77,8 @@ def test_nothing_is_counted_unless_asked_for(device, kind):
     inference = Inference(light.network, ifms, ofms, [NO_EVENT] * kind.accelerator.event_counters)
     inference.wait(int(kind.timeouts.inference * 1e9))
     assert inference.status() == Status.OK
-    assert not any(inference.getPmuCounters())
+    counts = inference.getPmuCounters()
+    assert not any(counts), f"counters with no event gave {counts}"
 
 
 def active_cycles(probe):

@@ -8,10 +8,14 @@ from harness.npu.accelerators import architecture, bits
 
 def test_npu_is_the_one_in_the_inventory(device, kind):
     found, listed = device.capabilities(), kind.accelerator
-    assert found.hwId.product.major == bits(listed.id_register, 12, 4)
-    assert 1 << found.hwCfg.macsPerClockCycle == listed.macs
-    assert found.hwCfg.cmdStreamVersion == listed.stream_version
-    assert found.hwId.architecture.major == architecture(listed.id_register).major
+    facts = {
+        "product": (found.hwId.product.major, bits(listed.id_register, 12, 4)),
+        "number of MACs": (1 << found.hwCfg.macsPerClockCycle, listed.macs),
+        "command stream version": (found.hwCfg.cmdStreamVersion, listed.stream_version),
+        "architecture": (found.hwId.architecture.major, architecture(listed.id_register).major),
+    }
+    for fact, (value, wanted) in facts.items():
+        assert value == wanted, f"the NPU's {fact} is {value}, but that of {listed} is {wanted}"
 
 
 @pytest.mark.needs(Feature.KERNEL_VERSION)
@@ -20,7 +24,8 @@ def test_kernel_driver_is_one_that_the_library_supports(device, target):
     newest = driver.MAX_SUPPORTED_KERNEL_DRIVER_MAJOR_VERSION
     if library := target.versions().get("library"):  # The board's own may be newer than this API.
         newest = max(newest, int(library.partition(".")[0]))
-    assert oldest <= device.getDriverVersion().major <= newest
+    major = device.getDriverVersion().major
+    assert oldest <= major <= newest, f"the kernel driver is {major}.x, not {oldest} to {newest}"
 
 
 def test_versions_are_in_the_inventorys_ranges(kind, target):

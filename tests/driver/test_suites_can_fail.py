@@ -2,8 +2,10 @@
 
 from typing import get_args
 
+import numpy as np
 import pytest
 
+from harness.model.builder import Builder
 from harness.npu.faults import Fault
 from tests.commands import checks, harness
 
@@ -60,3 +62,20 @@ def test_healthy_device_passes_every_check(results):
 def test_fault_fails_its_check(results, fault, words):
     own = [check for check in results if check["kind"] == fault and words in check["id"]]
     assert {check["status"] for check in own} == {"failed"}
+    # A qualification's record shows only the first line.
+    assert not any(check["message"].startswith(("assert ", "TypeError")) for check in own)
+
+
+def test_an_outdated_expected_output_is_not_blamed_on_the_npu(tmp_path):
+    b = Builder("int8", seed=1)
+    x = b.input(1, 4, 4, 8)
+    model = b.build(b.binary("SUB", x, x))
+    (tmp_path / "constant.tflite").write_bytes(model.data)
+    np.save(tmp_path / "constant.input0.npy", np.zeros((1, 4, 4, 8), "int8"))
+    np.save(tmp_path / "constant.output0.npy", np.arange(128).astype("int8").reshape(1, 4, 4, 8))
+    options = ["--model=constant.tflite", "--kind=u55-128", "--no-report", "-n0"]
+    result = harness("run", "suites/driver", *options, "-k", "test_outputs", cwd=tmp_path)
+    equal, follow = checks(tmp_path)
+    assert "The fault is in the expected output" in equal["message"]
+    assert follow["status"] == "passed"
+    assert "Vector(inputs=" not in result.stdout + equal["trace"]
