@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import time
+from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -106,8 +107,10 @@ class RunRecord:
         self.folder.close()
         self._warnings = history.keep_with_abandoned(self.folder.path, run, self._selection)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        """After pytest's list of failures, which a farm fault makes as long as the run."""
+        yield
         if "folder" not in vars(self) or not (run := self.folder.run).checks:
             return
         terminalreporter.section("what ran where")

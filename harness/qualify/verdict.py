@@ -107,7 +107,7 @@ def _retries(slot: Slot) -> Iterator[Listed]:
     standing = {check.id: check for check in slot.checks}
     for check in (check for run in slot.runs for check in run.checks):
         for attempt in check.attempts:
-            yield Listed(check.id, f"on {attempt.board}: {attempt.reason}")
+            yield Listed(check.id, str(attempt))
         if check.status == "broken" and standing.get(check.id) is not check:
             yield Listed(check.id, f"on {slot.board}: {check.headline}")
 

@@ -157,7 +157,7 @@ def _labels(check: Check) -> list[tuple[str, str]]:
 
 def _remarks(check: Check) -> list[dict[str, object]]:
     """As steps, which Allure shows as plain text."""
-    remarks = [(f"Attempt on {a.board}: {a.reason}", "broken") for a in check.attempts]
+    remarks = [(f"Attempt {attempt}", "broken") for attempt in check.attempts]
     remarks += [(f"Not judged: {gap}", "skipped") for gap in check.gaps]
     remarks += [(f"Note: {note}", "passed") for note in check.notes]
     moment = dict.fromkeys(("start", "stop"), round(1000 * check.start))

@@ -55,6 +55,9 @@ class Attempt(Fact):
     start: float = 0
     stop: float = 0
 
+    def __str__(self) -> str:
+        return f"on {self.board}: {self.reason.removeprefix(f'{self.board}: ')}"
+
 
 class Attachment(Fact):
     name: str

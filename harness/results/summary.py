@@ -47,7 +47,7 @@ def remarks(run: Run) -> list[str]:
     lines = [
         *_stand_ins(checks),
         *_tally(f"could not run: {c.headline}" for c in checks if c.status == "broken"),
-        *_tally(f"met a farm fault on {a.board}: {a.reason}" for c in checks for a in c.attempts),
+        *_tally(f"met a farm fault {attempt}" for c in checks for attempt in c.attempts),
         *_tally(f"could not judge everything: {gap}" for gap in gaps if gap != NO_BASELINE),
         *_tally("did not run, because the run ended first" for _ in run.not_run),
     ]

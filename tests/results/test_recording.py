@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness.npu.where import Where
-from harness.results.check import Check
+from harness.results.check import Attempt, Check
 from harness.results.summary import remarks
 from tests.results.project import FARM, Project, check, run
 
@@ -129,6 +129,17 @@ def test_our_errors_show_as_their_message(mixed):
     assert "raise NpuFault" not in mixed.result.stdout
     assert mixed.checks()["test_npu_fault"]["message"] == "bus fault"
     assert "assert 1 == 2" in mixed.checks()["test_fails"]["trace"]
+
+
+def test_the_reason_for_a_farm_fault_follows_the_list_of_failures(mixed):
+    closing = mixed.result.stdout.rpartition("\nFAILED ")[2]
+    assert "2 checks could not run: the power was cut." in closing
+
+
+def test_a_farm_fault_names_its_board_once():
+    attempts = [Attempt("a", "a: someone else cut its power")]
+    said = remarks(run(0, check("test_x", attempts=attempts)))
+    assert said == ["1 check met a farm fault on a: someone else cut its power."]
 
 
 def test_the_closing_lines_say_what_ran_where(mixed):
