@@ -4,6 +4,7 @@ import click
 
 from harness.cli.options import shared_options
 from harness.config.options import OPTIONS, Options
+from harness.errors import UsageError
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -19,6 +20,8 @@ def command(arguments: tuple[str, ...], options: Options, no_report: bool) -> in
     Exit codes: 0 passed, 1 a check failed, 4 bad usage or input,
     75 no check failed, but the farm kept some from running.
     """
+    if arguments and arguments[0].endswith(".tflite") and not arguments[0].startswith("-"):
+        raise UsageError(f"{arguments[0]}: this is no test. Put --model before each model.")
     import pytest
 
     ours = ["-p", "harness.plugin.command", *options.arguments(), *["--no-report"] * no_report]

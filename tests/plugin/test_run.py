@@ -71,6 +71,12 @@ def test_an_unset_variable_does_not_deploy_the_current_folder(run):
     assert "'--driver': the path is empty" in result.stdout
 
 
+def test_a_model_in_place_of_a_test_names_the_option(tmp_path):
+    result = harness("run", "kws.tflite", cwd=tmp_path)
+    assert result.returncode == 4
+    assert "Put --model before each model" in result.stdout
+
+
 def test_broken_farm_file_gets_one_message(run, tmp_path):
     (tmp_path / "device_farm.yaml").write_text("kind: {}")
     result = run()
