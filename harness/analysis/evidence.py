@@ -104,7 +104,8 @@ def write_reproducer(
         where += f" --tolerance {case.tolerance}"
     script = folder / "reproduce"
     command = f'harness run {suite} --model "$here/model.tflite" {where} "$@"'
-    script.write_text(f'#!/bin/sh\nhere=$(dirname "$0")\nexec {command}\n')
+    # The new run moves `latest`, through which this script may have been started.
+    script.write_text(f'#!/bin/sh\nhere=$(cd "$(dirname "$0")" && pwd -P)\nexec {command}\n')
     script.chmod(0o755)
     return script
 

@@ -22,6 +22,7 @@ SINGLE_PRECISION = 2.0**-22
 """The most that a product and a quotient of float32 scales can be off, with room for the nudge."""
 NEAR_TIE = 2 * 0.75 / 256
 """A comparison's operands are rounded twice, to 256ths, which moves each by up to 3/4 of one."""
+WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 
 
 class Layer(NamedTuple):
@@ -79,6 +80,7 @@ def _by_near_tie(layer: Layer) -> Iterator[Array]:
 
 KNOWN: dict[tuple[str, str], Callable[[Layer], Iterator[Array]]] = {
     ("FULLY_CONNECTED", "int8"): _by_float32_multiplier,
+    **{(name, "uint8"): _by_float32_multiplier for name in WEIGHTED},
     ("MUL", "int16"): _by_float32_multiplier,
     ("LEAKY_RELU", "int16"): _by_float32_multiplier,
     ("RELU", "int16"): _by_float32_multiplier,

@@ -9,6 +9,7 @@ import functools
 import re
 import shlex
 from collections.abc import Iterable
+from datetime import date
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, Union, get_args, get_origin
@@ -127,6 +128,8 @@ def _value(spot: Spot, wanted: Any) -> Any:
     try:
         return _scalar(text, wanted, spot.path.parent)
     except msgspec.ValidationError as error:
+        if wanted is date:
+            spot.fail(f'expected a date as YYYY-MM-DD, not "{text}"')
         expected = str(error).partition(", got")[0].replace("`", "")
         spot.fail(f'{expected[0].lower()}{expected[1:]}, not "{text}"')
     except (UsageError, ValueError) as error:

@@ -305,6 +305,25 @@ def test_known_rounding_passes_with_a_note_unless_the_tolerance_is_0(name):
     assert "The tolerance is 0" in str(verdict(model, inputs, got, expected, tolerance=0))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "seed"),
+    [
+        (lambda b: b.conv(b.input(1, 128, 128, 8), 32, 1), 144),
+        (lambda b: b.depthwise(b.input(1, 128, 128, 32)), 10),
+        (lambda b: b.transpose_conv(b.input(1, 64, 64, 8), 16), 32),
+        (lambda b: b.dense(b.input(512, 16), 512), 1),
+    ],
+)
+def test_uint8_weights_may_round_a_rare_value_but_no_other(recipe, seed):
+    b, record = Builder("uint8", seed=seed, probes=1), Check("check")
+    model = compile_model(b.build(recipe(b)), U55)
+    inputs = seeded_inputs(model.source, 0)
+    got = emulate(model, inputs)
+    assert not verdict(model, inputs, got, record=record)
+    assert "known to round by one step" in record.notes[0]
+    assert verdict(model, inputs, flipped(got))
+
+
 def compared(b):
     first, second = (b.input(1, 64, 64, 8, format=Format("int8", s)) for s in (0.0012, 0.0022))
     return b.apply("GREATER", [first, second], np.greater, format=Format("bool"))

@@ -153,6 +153,8 @@ def test_faulty_vela_is_traced_to_its_operator_and_the_reproducer_fails_too(run,
     done = subprocess.run([script, "--no-report"], cwd=elsewhere, env=os.environ | path)
     assert done.returncode == 1
     assert "go wrong is 0, CONV_2D" in checks(elsewhere)[-1]["message"]
+    subprocess.run([script, "--no-report", "-n1"], cwd=tmp_path, env=os.environ | path)
+    assert "go wrong is 0, CONV_2D" in checks(tmp_path)[-1]["message"]
 
 
 def test_verify_passes_a_right_output_and_explains_a_wrong_one(run, tmp_path):

@@ -246,7 +246,10 @@ def test_two_of_three_boards_with_one_dead_and_a_failure_that_stays_with_its_bui
         ("kinds: {gpu: 1}\nsuites: [driver]", 'plan.yaml: kinds: "gpu" is not in .*device_farm'),
         ("kinds: {npu: 0}\nsuites: [driver]", "plan.yaml:1: kinds.npu: expected"),
         (PLAN + "waivers: [{check: x, reason: y}]", 'plan.yaml:3: waivers.0: "expires" is missing'),
-        (PLAN + "waivers: [{check: x, reason: y, expires: 1/2/27}]", "waivers.0.expires"),
+        (
+            PLAN + "waivers: [{check: x, reason: y, expires: 1/2/27}]",
+            "expires: expected a date as Y",
+        ),
         (PLAN + "driver: [gone.so]", "plan.yaml:3: driver.0: no such file"),
         (PLAN + "version: 2", "newer"),
         (PLAN + "soak: 600", 'soak: this needs "performance"'),
