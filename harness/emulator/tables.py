@@ -1,5 +1,6 @@
 """Activations, each as its result for every input from the lowest up."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -43,6 +44,10 @@ def sigmoid() -> Array:
 def tanh() -> Array:
     rising = _half_curve(8, saturated=0xFFFF << 8) - (1 << 23)
     return _mirrored(rising + 128 >> 8, 127 - rising >> 8)
+
+
+def clamped(curve: Callable[[], Array], low: int, high: int) -> Array:
+    return curve().clip(low, high)
 
 
 def _half_curve(fraction_bits: int, saturated: int) -> Array:

@@ -119,3 +119,21 @@ def test_where_vela_is_wrong(fault):
 def test_the_same_model_is_right_elsewhere(fault):
     model, _, elsewhere = FAULTS[fault]
     assert_exact(model(), *elsewhere)
+
+
+LEGACY_FAULTS = {
+    "swapped padding": built(lambda b: b.transpose_conv(b.input(1, 6, 6, 3), 4, 4, 1)),
+    "folded dilation": built(lambda b: b.conv(b.input(1, 32, 10, 1), 8, 3, 2, 2, "VALID")),
+    "too few weights": built(lambda b: b.average_pool(b.input(1, 7, 32, 16), 2, (8, 4))),
+}
+
+
+@pytest.mark.xfail(raises=(AssertionError, NpuFault), reason="a fault of Vela's legacy core")
+@pytest.mark.parametrize("fault", LEGACY_FAULTS)
+def test_where_the_legacy_core_is_wrong(fault):
+    assert_exact(LEGACY_FAULTS[fault](), *LEGACY)
+
+
+@pytest.mark.parametrize("fault", LEGACY_FAULTS)
+def test_the_usual_core_is_right_there(fault):
+    assert_exact(LEGACY_FAULTS[fault](), *U55)

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness.config.farm import Vela
 from harness.errors import ModelError
 from harness.model import Model, vela_version
-from harness.model.builder import Builder
+from harness.model.builder import Builder, Format
 from harness.model.samples import SAMPLES, sample
 from tests.needs import missing, shared
 from tests.runtime.running import assert_exact, executor
@@ -36,6 +37,14 @@ def test_the_samples_with_each_option(npu, option):
 @pytest.mark.parametrize("npu", ["u55-128", "u65-256", "u85-256"])
 def test_rolling_buffers_in_a_real_network(npu):
     assert_exact(Model.load(shared("models/vww2_50_50_INT8.tflite")), npu, FLAGS["size"], count=1)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_the_legacy_cores_lstm_with_saturated_gates(dtype):
+    """It leaves the gates' sums wide, and relies on the limits after the built-in sigmoid."""
+    b = Builder(dtype, seed=1)
+    x = b.input(3, 6, 64, format=Format(dtype, 20 / np.iinfo(dtype).max))
+    assert_exact(b.build(b.lstm(x, 64)), "u55-128", LEGACY_CORE, count=4)
 
 
 def test_state_with_separate_regions_is_refused_rather_than_lost():

@@ -41,10 +41,7 @@ TYPES: dict[int, tuple[np.dtype[Any], np.dtype[Any]]] = {
 ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.TO_ZERO, 2: Rounding.NATURAL}
 REDUCTIONS = {0: Reduction.MAX, 1: Reduction.SUM, 2: Reduction.CHANNEL_SUM}
 CLIP_RANGES: dict[int, np.dtype[Any]] = {2: np.dtype("u1"), 3: np.dtype("i1"), 5: np.dtype("i2")}
-BUILT_IN = {
-    3: Lookup(Encoded((), tables.tanh), tables.TANH_FIRST),
-    4: Lookup(Encoded((), tables.sigmoid), tables.SIGMOID_FIRST),
-}
+BUILT_IN = {3: (tables.tanh, tables.TANH_FIRST), 4: (tables.sigmoid, tables.SIGMOID_FIRST)}
 LUT_SLOTS = {16 + slot: slot for slot in range(8)}
 LUT_SLOT_BYTES = 256
 SHRAM = INTERNAL
@@ -194,7 +191,10 @@ class Decoder:
         if function in BUILT_IN:
             if ofm.dtype != np.int16:
                 raise NpuFault("the emulator knows the built-in tanh and sigmoid only for int16")
-            return Output(ofm, scale, channels, lookup=BUILT_IN[function])
+            # Their input has more than 16 bits, so the limits apply to their result.
+            curve, first = BUILT_IN[function]
+            table = Encoded((), tables.clamped, (curve, *self.registers.clamp(ofm.dtype)))
+            return Output(ofm, scale, channels, lookup=Lookup(table, first))
         lookup = self._lookup(function, dtype, ofm.dtype) if function else None
         if dtype.itemsize == 4:
             # The 16-bit registers don't apply. Older releases of Vela leave a zero point in one.
