@@ -125,6 +125,12 @@ LEGACY_FAULTS = {
     "swapped padding": built(lambda b: b.transpose_conv(b.input(1, 6, 6, 3), 4, 4, 1)),
     "folded dilation": built(lambda b: b.conv(b.input(1, 32, 10, 1), 8, 3, 2, 2, "VALID")),
     "too few weights": built(lambda b: b.average_pool(b.input(1, 7, 32, 16), 2, (8, 4))),
+    "a table before a reshape": built(
+        lambda b: b.reshape(b.unary("HARD_SWISH", b.input(1, 1, 1, 16)), 1, 16, 1, 1)
+    ),
+    "a broadcast first operand": built(
+        lambda b: b.binary("SQUARED_DIFFERENCE", b.input(1, 2, 1, 1), b.input(1, 2, 1, 32))
+    ),
 }
 
 
